@@ -1,0 +1,55 @@
+// The row loops of each instruction set, and the choice between them at run time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "csrc/kernels/dtype.h"
+
+namespace moe_ext::cpu {
+
+struct Source {
+  const char* row;
+  double factor;
+};
+
+struct Target {
+  char* row;
+  double factor;
+};
+
+struct RowMode {
+  bool weighted;
+  bool streaming;  // store past the cache; output rows must start on cache lines
+};
+
+// Whether an output is too large for the cache, and laid out for streaming stores.
+inline bool ShouldStream(const void* out, int64_t rows, int64_t row_bytes) {
+  return rows * row_bytes >= (8 << 20) && (reinterpret_cast<uintptr_t>(out) | row_bytes) % 64 == 0;
+}
+
+// For one dtype. `width` counts elements.
+struct RowLoops {
+  // out = sum of factor * row over the sources, in order.
+  void (*sum)(const Source* sources, int64_t count, int64_t width, RowMode mode, char* out);
+  // row = +0 + factor * in, for each target.
+  void (*copy)(const char* in, const Target* targets, int64_t count, int64_t width, RowMode mode);
+  // The same bits on every instruction set.
+  double (*dot)(const char* a, const char* b, int64_t width);
+  // Makes this thread's streaming stores visible to the others.
+  void (*fence)();
+};
+
+RowLoops PortableLoops(DType dtype);
+RowLoops Avx2Loops(DType dtype);
+RowLoops Avx512Loops(DType dtype);
+RowLoops NeonLoops(DType dtype);
+
+// What this processor can run, best first.
+std::vector<std::string> SupportedIsas();
+std::string GetIsa();
+// Throws std::invalid_argument unless `name` is supported.
+void SetIsa(const std::string& name);
+RowLoops CurrentLoops(DType dtype);
+
+}  // namespace moe_ext::cpu

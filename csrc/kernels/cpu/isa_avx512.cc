@@ -1,0 +1,45 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include <algorithm>
+
+#include "csrc/kernels/cpu/isa.h"
+
+namespace moe_ext::cpu {
+namespace {
+#pragma GCC push_options
+#pragma GCC target("avx512f,avx512bw")
+
+using Floats = float __attribute__((vector_size(64)));
+using Doubles = double __attribute__((vector_size(64)));
+using Words = uint32_t __attribute__((vector_size(64)));
+
+// The masked forms, because the plain ones trip -Wuninitialized in GCC 12.
+inline Floats LoadHalves(const char* p) {
+  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)));
+}
+
+inline __m256i RoundToHalves(Floats v) {
+  return _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
+}
+
+template <class V>
+inline void Stream(char* p, V v) {
+  if constexpr (sizeof(V) == 64) {
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(p), reinterpret_cast<__m512i>(v));
+  } else {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(p), v);
+  }
+}
+
+void Fence() { _mm_sfence(); }
+
+#include "csrc/kernels/cpu/row_loops.inc.h"
+
+#pragma GCC pop_options
+}  // namespace
+
+RowLoops Avx512Loops(DType dtype) { return VisitFloat(dtype, LoopsOf{}); }
+
+}  // namespace moe_ext::cpu
+#endif

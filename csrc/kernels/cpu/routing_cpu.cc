@@ -1,0 +1,64 @@
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "csrc/kernels/cpu/thread_pool.h"
+#include "csrc/kernels/routing_rules.h"
+
+namespace moe_ext {
+
+void TopK(const CpuContext&, const TopKParams& p) {
+  if (p.k == 0) return;
+  const cpu::DefaultFloatMode float_mode;
+  constexpr int64_t kBytesPerKey = 64;  // ranking a key takes as long as moving this much
+  cpu::ParallelFor(p.tokens, p.experts * kBytesPerKey, [&](int64_t begin, int64_t end) {
+    std::vector<uint64_t> keys(p.experts);
+    for (int64_t token = begin; token < end; ++token) {
+      for (int64_t expert = 0; expert < p.experts; ++expert) {
+        keys[expert] = ChoiceKey(p, token, expert);
+      }
+      std::partial_sort(keys.begin(), keys.begin() + p.k, keys.end(), std::greater<>());
+      for (int64_t j = 0; j < p.k; ++j) StoreChoice(p, token, j, keys[j]);
+    }
+  });
+}
+
+void Route(const CpuContext&, const RouteParams& p) {
+  const cpu::DefaultFloatMode float_mode;
+  const int64_t slots = p.tokens * p.k;
+  int32_t* place = p.row;  // FinishSlot turns each place into its row
+  std::fill_n(p.count, p.experts, 0);
+  for (int64_t position = 0; position < slots; ++position) {
+    const int64_t slot = SlotAt(p, p.drop_order, position);
+    const int32_t expert = ExpertOf(p, slot);
+    const int64_t rank = expert < 0 ? -1 : p.count[expert]++;
+    place[slot] = IsKept(p, expert, rank) ? rank : -1;
+  }
+  if (p.rows_by_token) {
+    std::vector<int32_t> kept(p.experts);
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      if (place[slot] >= 0) place[slot] = kept[ExpertOf(p, slot)]++;
+    }
+  }
+  for (int64_t expert = 0, count = 0, rows = 0; expert < p.experts; ++expert) {
+    count += p.count[expert];
+    rows += RowsOwned(p, expert);
+    FinishExpert(p, expert, count, rows);
+  }
+  for (int64_t token = 0; token * p.k < slots; ++token) {
+    for (int64_t j = 0; j < p.k; ++j) FinishSlot(p, token, j, place[token * p.k + j]);
+  }
+}
+
+void TokenOfRow(const CpuContext&, const TokenOfRowParams& p) {
+  std::fill_n(p.token, p.rows, p.tokens);
+  for (int64_t slot = 0; slot < p.tokens * p.k; ++slot) MarkTokenOfRow(p, slot);
+}
+
+void MoveWeights(const CpuContext&, const MoveWeightsParams& p) {
+  const cpu::DefaultFloatMode float_mode;
+  std::fill_n(static_cast<char*>(p.out), OutputBytes(p), 0);
+  for (int64_t slot = 0; slot < p.tokens * p.k; ++slot) MoveWeight(p, slot);
+}
+
+}  // namespace moe_ext
