@@ -12,7 +12,8 @@
 #include "csrc/kernels/dtype.h"
 
 #define MOE_DEVICE __device__ __forceinline__
-#define MOE_KERNEL __global__ __launch_bounds__(::moe_ext::gpu::kMaxThreads) void
+// Asking for only two resident blocks leaves ptxas room to hold every load in a register.
+#define MOE_KERNEL __global__ __launch_bounds__(::moe_ext::gpu::kMaxThreads, 2) void
 
 namespace moe_ext::gpu {
 

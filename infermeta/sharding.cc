@@ -1,0 +1,77 @@
+#include "infermeta/sharding.h"
+
+#include <algorithm>
+#include <map>
+
+namespace moe_ext {
+namespace {
+
+constexpr std::string_view kShardable = "hs";
+
+std::vector<std::string_view> SplitAtCommas(std::string_view text) {
+  std::vector<std::string_view> parts;
+  for (size_t start = 0, end; start <= text.size(); start = end + 1) {
+    end = std::min(text.find(',', start), text.size());
+    parts.push_back(text.substr(start, end - start));
+  }
+  return parts;
+}
+
+// The mesh axis that shards `label`. Moving a tensor from one sharding or a partial sum straight to
+// another sharding needs collectives that gloo lacks, so a contested mesh axis is not used.
+int64_t MeshAxisOf(char label, const std::vector<std::string_view>& labels,
+                   const std::vector<Sharding>& inputs) {
+  int64_t chosen = kReplicated;
+  for (size_t i = 0; i < inputs.size() && chosen == kReplicated; ++i) {
+    const size_t axis = labels[i].find(label);
+    if (axis < inputs[i].mesh_axes.size()) chosen = inputs[i].mesh_axes[axis];
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const size_t axis = labels[i].find(label);
+    const auto& [mesh_axes, partial] = inputs[i];
+    if (axis >= mesh_axes.size() || mesh_axes[axis] == chosen) continue;
+    if (std::count(mesh_axes.begin(), mesh_axes.end(), chosen) ||
+        std::count(partial.begin(), partial.end(), chosen)) {
+      return kReplicated;
+    }
+  }
+  return chosen;
+}
+
+}  // namespace
+
+InferredSharding InferSharding(std::string_view rule, const std::vector<Sharding>& inputs) {
+  const size_t arrow = rule.find("->");
+  const auto input_labels = SplitAtCommas(rule.substr(0, arrow));
+
+  std::map<char, int64_t> sharded;
+  for (char label : kShardable) {
+    const int64_t mesh_axis = MeshAxisOf(label, input_labels, inputs);
+    const bool taken = !sharded.empty() && sharded.begin()->second == mesh_axis;
+    if (mesh_axis != kReplicated && !taken) sharded[label] = mesh_axis;
+  }
+  const auto place = [&](std::string_view labels, size_t rank) {
+    Sharding sharding{std::vector<int64_t>(rank, kReplicated), {}};
+    for (const auto& [label, mesh_axis] : sharded) {
+      if (labels.find(label) < rank) sharding.mesh_axes[labels.find(label)] = mesh_axis;
+    }
+    return sharding;
+  };
+
+  InferredSharding result;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    result.inputs.push_back(place(input_labels[i], inputs[i].mesh_axes.size()));
+  }
+  for (std::string_view labels : SplitAtCommas(rule.substr(arrow + 2))) {
+    Sharding output = place(labels, labels.size());
+    for (const auto& [label, mesh_axis] : sharded) {
+      if (labels.find(label) == labels.npos && labels.back() != '0') {
+        output.partial.push_back(mesh_axis);
+      }
+    }
+    result.outputs.push_back(output);
+  }
+  return result;
+}
+
+}  // namespace moe_ext

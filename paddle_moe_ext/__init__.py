@@ -1,0 +1,33 @@
+"""Operators that move tokens in Mixture-of-Experts models, for PaddlePaddle."""
+
+from .functional import (
+    moe_combine,
+    moe_combine_grad,
+    moe_combine_no_weight,
+    moe_gate_dispatch,
+    moe_gate_dispatch_partial_nosoftmaxtopk,
+)
+from .settings import (
+    build_info,
+    get_check_indices,
+    get_instruction_set,
+    get_num_threads,
+    set_check_indices,
+    set_instruction_set,
+    set_num_threads,
+)
+
+__all__ = [
+    "build_info",
+    "get_check_indices",
+    "get_instruction_set",
+    "get_num_threads",
+    "moe_combine",
+    "moe_combine_grad",
+    "moe_combine_no_weight",
+    "moe_gate_dispatch",
+    "moe_gate_dispatch_partial_nosoftmaxtopk",
+    "set_check_indices",
+    "set_instruction_set",
+    "set_num_threads",
+]

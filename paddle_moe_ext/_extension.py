@@ -1,0 +1,119 @@
+"""Loads the compiled library and calls its ops. The one place that knows Paddle's versions."""
+
+import importlib
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+
+def _user_thread_limit() -> str:
+    """OMP_NUM_THREADS, unless it is the 1 that importing Paddle puts there."""
+    value = os.environ.get("OMP_NUM_THREADS", "")
+    if value != "1" or "paddle" not in sys.modules:
+        return value
+    at_startup = Path("/proc/self/environ").read_bytes().split(b"\0")
+    return value if any(entry.startswith(b"OMP_NUM_THREADS=") for entry in at_startup) else ""
+
+
+USER_THREAD_LIMIT = _user_thread_limit()
+
+import paddle  # noqa: E402
+from paddle.base.framework import OpProtoHolder  # noqa: E402
+from paddle.base.layer_helper import LayerHelper  # noqa: E402
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op  # noqa: E402
+
+_PACKAGE = Path(__file__).parent
+_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <checkout, git URL or sdist>"
+
+
+def _describe(version: str, commit: str, has_cuda: bool) -> str:
+    return f"Paddle {version} ({'GPU' if has_cuda else 'CPU'} build, commit {commit[:8]})"
+
+
+def _read_build_record() -> dict[str, Any]:
+    path = _PACKAGE / "_build.json"
+    if not path.exists():
+        raise ImportError(
+            f"{_PACKAGE} is a source checkout without the compiled library. Run `pip install .` "
+            "and import the package from another directory, or build in place with "
+            "`pip install -e .`"
+        )
+    record: dict[str, Any] = json.loads(path.read_text())
+    built = _describe(record["paddle_version"], record["paddle_commit"], record["cuda_toolkit"])
+    running = _describe(
+        paddle.version.full_version, paddle.version.commit, paddle.is_compiled_with_cuda()
+    )
+    # Checked first, as loading a library built for another Paddle can abort the process.
+    if built != running:
+        raise ImportError(
+            f"paddle_moe_ext was built for {built}, but {running} is installed. "
+            f"Rebuild it: {_REBUILD}"
+        )
+    return record
+
+
+BUILD_RECORD = _read_build_record()
+library: Any = importlib.import_module("._C", __package__)
+load_op_meta_info_and_register_op(library.__file__)
+
+if int(paddle.version.major) >= 3:
+    TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, paddle.static.Variable)
+    _run_custom_op = paddle._C_ops._run_custom_op
+    _in_pir_mode = paddle.framework.in_pir_mode
+else:
+    TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable)  # type: ignore[assignment]
+    _run_custom_op = paddle.base.core.eager._run_custom_op
+    _in_pir_mode = bool
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def graph_op(function: _Function) -> _Function:
+    """Makes to_static call `function` as it is, like one of Paddle's own operators."""
+    marker = getattr(paddle.jit, "marker", None)
+    if marker is not None:
+        return cast(_Function, marker.unified(function))
+    return cast(_Function, paddle.jit.not_to_static(function))
+
+
+def run_op(op: str, *arguments: Any) -> Sequence[paddle.Tensor]:
+    """`arguments` are the op's inputs and then its attributes, of the right Python types."""
+    if paddle.in_dynamic_mode():
+        return _run_custom_op(op, *arguments)
+    inputs = [value for value in arguments if value is None or isinstance(value, TENSOR_TYPES)]
+    attributes = arguments[len(inputs) :]
+    # Paddle's own shape callback cannot raise, so InferMeta is asked first.
+    inferred = getattr(library, op)(*map(_meta_of, inputs), *attributes)
+    if inferred.error:
+        raise ValueError(inferred.error)
+    if _in_pir_mode():
+        return _run_custom_op(op, *arguments)
+    return _append_to_program(op, inputs, attributes, inferred.outputs)
+
+
+def _meta_of(tensor: paddle.Tensor | None) -> Any:
+    if tensor is None:
+        return library.MetaTensor([], "")
+    return library.MetaTensor(tensor.shape, str(tensor.dtype).removeprefix("paddle."))
+
+
+def _append_to_program(
+    op: str, inputs: Sequence[Any], attributes: Sequence[Any], output_metas: Sequence[Any]
+) -> list[paddle.Tensor]:
+    proto, helper = OpProtoHolder.instance().get_op_proto(op), LayerHelper(op)
+    outputs = [helper.create_variable_for_type_inference(meta.dtype) for meta in output_metas]
+
+    def by_name(slots: Any, values: Sequence[Any]) -> dict[str, Any]:
+        pairs = zip(slots, values, strict=False)  # Paddle appends attributes of its own
+        return {slot.name: value for slot, value in pairs if value is not None}
+
+    helper.append_op(
+        type=op,
+        inputs=by_name(proto.inputs, inputs),
+        outputs=by_name(proto.outputs, outputs),
+        attrs=by_name(proto.attrs, attributes),
+    )
+    return outputs

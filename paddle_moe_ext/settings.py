@@ -1,0 +1,77 @@
+"""Process-wide settings, and the facts of this build. No setting changes a result."""
+
+import os
+from importlib import metadata
+from typing import Any
+
+from . import _arguments
+from ._extension import BUILD_RECORD, USER_THREAD_LIMIT, library
+
+MAX_THREADS = 1024
+
+
+def set_num_threads(count: int) -> None:
+    """Sets how many threads the CPU kernels may use. Paddle's own setting does not reach them."""
+    count = _arguments.integer("count", count)
+    if not 1 <= count <= MAX_THREADS:
+        raise ValueError(f"count must be between 1 and {MAX_THREADS}, but is {count}")
+    library.set_num_threads(count)
+
+
+def get_num_threads() -> int:
+    """By default the cores this process may run on, capped by the user's OMP_NUM_THREADS."""
+    return int(library.get_num_threads())
+
+
+def set_instruction_set(name: str) -> None:
+    """Chooses the CPU path: one of ``build_info()["instruction_sets"]``."""
+    library.set_isa(name)
+
+
+def get_instruction_set() -> str:
+    """By default the best one that this processor has, or PADDLE_MOE_EXT_ISA."""
+    return str(library.get_isa())
+
+
+def set_check_indices(enabled: bool) -> None:
+    """Makes an index out of range raise IndexError on the GPU, as it always does on the CPU.
+
+    The check synchronises the stream, so it cannot be used under CUDA graph capture.
+    """
+    library.set_check_indices(_arguments.flag("enabled", enabled))
+
+
+def get_check_indices() -> bool:
+    """By default False, or True with PADDLE_MOE_EXT_CHECK_INDICES=1."""
+    return bool(library.get_check_indices())
+
+
+def build_info() -> dict[str, Any]:
+    """What was built, and how it runs here.
+
+    Examples:
+        >>> from paddle_moe_ext import build_info
+        >>> "portable" in build_info()["instruction_sets"]
+        True
+    """
+    return {
+        "version": metadata.version("paddle-moe-ext"),
+        **BUILD_RECORD,
+        "instruction_set": get_instruction_set(),
+        "instruction_sets": library.supported_isas(),
+        "threads": get_num_threads(),
+    }
+
+
+def _apply_environment() -> None:
+    threads = min(len(os.sched_getaffinity(0)), MAX_THREADS)
+    limit = USER_THREAD_LIMIT.partition(",")[0].strip()  # OpenMP allows one number per level
+    if limit.isdecimal() and int(limit) > 0:
+        threads = min(threads, int(limit))
+    set_num_threads(threads)
+    if name := os.environ.get("PADDLE_MOE_EXT_ISA"):
+        set_instruction_set(name)
+    set_check_indices(os.environ.get("PADDLE_MOE_EXT_CHECK_INDICES", "0") not in ("", "0"))
+
+
+_apply_environment()

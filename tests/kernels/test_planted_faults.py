@@ -1,0 +1,32 @@
+"""The host runs are worth something only if they fail on a faulty kernel."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import kernel_calls
+import native_build
+from backends import Driver, KernelError
+from build_support import toolchain
+from tools import require
+
+
+@pytest.mark.parametrize(
+    "target, file, right, wrong",
+    [
+        ("cuda-host", "gpu/gather_rows_gpu.cu", "Slot(slots, first, end)", "Slot(slots, first, end + 1)"),
+        ("cpu", "cpu/gather_rows_cpu.cc", "slot.row * row_bytes,", "slot.row * row_bytes + 4,"),
+    ],
+)
+def test_out_of_bounds_read_is_caught(tmp_path, target, file, right, wrong):
+    require(target == "cpu" or toolchain.find_nvcc(), "the CUDA toolkit")
+    shutil.copytree(toolchain.ROOT / "csrc/kernels", tmp_path / "csrc/kernels")
+    source = tmp_path / "csrc/kernels" / file
+    assert source.read_text().count(right) == 1
+    source.write_text(source.read_text().replace(right, wrong))
+
+    driver = Driver([native_build.build(f"{target}-sanitized", root=tmp_path)])
+    x, index = driver.upload(np.ones((1, 5), np.float32)), driver.upload(np.zeros((1, 1), np.int32))
+    with pytest.raises(KernelError, match="heap-buffer-overflow"):
+        kernel_calls.gather(driver, x, index)

@@ -1,0 +1,77 @@
+import numpy as np
+import paddle
+import pytest
+
+import paddle_moe_ext as ext
+import reference
+from cases import COMBINE_CASES, MODES, empty_cases, random_case
+from dispatch_cases import DISPATCH_CASES
+from reference import FLOATS
+from runners import STATIC_MODES, check_combine, check_dispatch, run, to_tensor
+
+COMBINE = [
+    *(random_case(0, 9, 3, 20, 40, dtype, mode) for dtype in FLOATS for mode in MODES),
+    # Paddle's executor threads flush subnormals to zero.
+    *(case for case in COMBINE_CASES if case.name.startswith("rounding-float32")),
+    *empty_cases(),
+]
+DISPATCH = [
+    case
+    for case in DISPATCH_CASES
+    if any(size in case.name for size in ("-S70-", "-S0-", "-C0-")) and "ties" not in case.name
+]
+
+
+@pytest.mark.parametrize("mode", STATIC_MODES)
+@pytest.mark.parametrize("case", COMBINE, ids=str)
+def test_combine(device, mode, case):
+    check_combine(case, mode)
+
+
+@pytest.mark.parametrize("mode", STATIC_MODES)
+@pytest.mark.parametrize("case", DISPATCH, ids=str)
+def test_dispatch(device, mode, case):
+    check_dispatch(case, mode)
+
+
+@pytest.mark.parametrize("mode", STATIC_MODES)
+@pytest.mark.parametrize("trainable", [0, 1])
+def test_one_gradient_alone(device, mode, trainable):
+    case = random_case(0, 9, 3, 20, 40, "float32", "weighted")
+    call = ext.moe_combine, (case.x, case.weight, case.index), [trainable], [case.dy]
+    reference.assert_same_bits(run(mode, *call)[1][0], run("dygraph", *call)[1][0])
+
+
+def token_path(x, gate, capacity):
+    rows, weights, index, _, _ = ext.moe_gate_dispatch(x, gate, None, 2, capacity, True)
+    index = index.transpose([1, 0])
+    masked = ext.moe_combine_no_weight(rows * rows, weights, index)
+    return masked + ext.moe_combine(rows, weights, index)
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_one_compiled_function_trains_at_changing_sizes(device, full_graph):
+    specs = [paddle.static.InputSpec([None, size], "float32") for size in (8, 4)]
+    compiled = paddle.jit.to_static(token_path, specs if full_graph else None, full_graph=full_graph)
+    rng = np.random.default_rng(0)
+    for tokens in (5, 9, 14, 3, 21, 30, 6):
+        arrays = rng.random((tokens, 8), np.float32), rng.random((tokens, 4), np.float32)
+        results = []
+        for function in (token_path, compiled):
+            inputs = [to_tensor(array, trainable=True) for array in arrays]
+            y = function(*inputs, 5 if full_graph else tokens // 2)
+            y.backward(paddle.ones_like(y))
+            results.append([y, *(tensor.grad for tensor in inputs)])
+        for eager, static in zip(*results, strict=True):
+            np.testing.assert_allclose(static.numpy(), eager.numpy(), rtol=1e-6)
+
+
+def test_sot_makes_one_graph():
+    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+
+    def model(x, gate):
+        return token_path(x + 1, gate, 3) + 1
+
+    OpcodeExecutorCache().clear()
+    paddle.jit.to_static(model, full_graph=False)(paddle.rand([5, 8]), paddle.rand([5, 4]))
+    assert OpcodeExecutorCache().translate_count == 1  # a break would translate the rest apart
