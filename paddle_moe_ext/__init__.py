@@ -1,5 +1,6 @@
 """Operators that move tokens in Mixture-of-Experts models, for PaddlePaddle."""
 
+from . import _default_threads  # noqa: F401 - first, before Paddle changes the environment
 from .functional import (
     moe_combine,
     moe_combine_grad,

@@ -15,17 +15,25 @@ def _wrong_type(name: str, expected: str, value: Any) -> TypeError:
 
 
 def tensor(name: str, value: Any) -> paddle.Tensor:
-    if not isinstance(value, TENSOR_TYPES):
+    if isinstance(value, paddle.Tensor):
+        if not (value._is_initialized() or 0 in value.shape or value.is_dist()):
+            raise ValueError(f"{name} holds no data; it may have been cleared")
+    elif not isinstance(value, TENSOR_TYPES):
         raise _wrong_type(name, "a paddle.Tensor", value)
     return value
 
 
-def constant(name: str, value: Any) -> paddle.Tensor | None:
-    """An optional tensor that gets no gradient from the op."""
-    if value is None or tensor(name, value).stop_gradient:
-        return value
-    # Left attached, it would lose the gradients that reach it by other paths too.
-    return value.detach()
+def constant(name: str, value: Any) -> paddle.Tensor:
+    """A tensor that gets no gradient from the op.
+
+    Left attached, it stalls backward for whatever produced it: a mask would lose its gradients
+    from other paths, and the indices from topk would take those of its values with them.
+    """
+    return value if tensor(name, value).stop_gradient else value.detach()
+
+
+def optional_constant(name: str, value: Any) -> paddle.Tensor | None:
+    return None if value is None else constant(name, value)
 
 
 def integer(name: str, value: Any) -> int:

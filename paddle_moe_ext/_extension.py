@@ -2,28 +2,14 @@
 
 import importlib
 import json
-import os
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-
-def _user_thread_limit() -> str:
-    """OMP_NUM_THREADS, unless it is the 1 that importing Paddle puts there."""
-    value = os.environ.get("OMP_NUM_THREADS", "")
-    if value != "1" or "paddle" not in sys.modules:
-        return value
-    at_startup = Path("/proc/self/environ").read_bytes().split(b"\0")
-    return value if any(entry.startswith(b"OMP_NUM_THREADS=") for entry in at_startup) else ""
-
-
-USER_THREAD_LIMIT = _user_thread_limit()
-
-import paddle  # noqa: E402
-from paddle.base.framework import OpProtoHolder  # noqa: E402
-from paddle.base.layer_helper import LayerHelper  # noqa: E402
-from paddle.utils.cpp_extension import load_op_meta_info_and_register_op  # noqa: E402
+import paddle
+from paddle.base.framework import OpProtoHolder
+from paddle.base.layer_helper import LayerHelper
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 _PACKAGE = Path(__file__).parent
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <checkout, git URL or sdist>"
@@ -76,6 +62,7 @@ def graph_op(function: _Function) -> _Function:
     marker = getattr(paddle.jit, "marker", None)
     if marker is not None:
         return cast(_Function, marker.unified(function))
+    # Older SOT cannot hold a custom op in a graph, and runs this between two graphs.
     return cast(_Function, paddle.jit.not_to_static(function))
 
 

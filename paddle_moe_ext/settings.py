@@ -5,7 +5,8 @@ from importlib import metadata
 from typing import Any
 
 from . import _arguments
-from ._extension import BUILD_RECORD, USER_THREAD_LIMIT, library
+from ._default_threads import DEFAULT_THREADS
+from ._extension import BUILD_RECORD, library
 
 MAX_THREADS = 1024
 
@@ -64,11 +65,7 @@ def build_info() -> dict[str, Any]:
 
 
 def _apply_environment() -> None:
-    threads = min(len(os.sched_getaffinity(0)), MAX_THREADS)
-    limit = USER_THREAD_LIMIT.partition(",")[0].strip()  # OpenMP allows one number per level
-    if limit.isdecimal() and int(limit) > 0:
-        threads = min(threads, int(limit))
-    set_num_threads(threads)
+    set_num_threads(min(DEFAULT_THREADS, MAX_THREADS))
     if name := os.environ.get("PADDLE_MOE_EXT_ISA"):
         set_instruction_set(name)
     set_check_indices(os.environ.get("PADDLE_MOE_EXT_CHECK_INDICES", "0") not in ("", "0"))

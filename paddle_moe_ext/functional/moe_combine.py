@@ -1,6 +1,6 @@
 from paddle import Tensor
 
-from .._arguments import tensor
+from .._arguments import constant, tensor
 from .._extension import graph_op, run_op
 
 
@@ -39,7 +39,7 @@ def moe_combine(
         op = "moe_ext_combine"
     else:
         op = "moe_ext_combine_fixed_x" if fixed_x else "moe_ext_combine_fixed_weights"
-    return run_op(op, x, combine_weights, tensor("scatter_index", scatter_index))[0]
+    return run_op(op, x, combine_weights, constant("scatter_index", scatter_index))[0]
 
 
 @graph_op
@@ -65,7 +65,7 @@ def moe_combine_grad(
         "moe_ext_combine_backward",
         tensor("x", x),
         tensor("combine_weights", combine_weights),
-        tensor("scatter_index", scatter_index),
+        constant("scatter_index", scatter_index),
         tensor("y_grad", y_grad),
     )
     return x_grad, weights_grad

@@ -1,6 +1,6 @@
 from paddle import Tensor
 
-from .._arguments import constant, real, tensor
+from .._arguments import constant, optional_constant, real, tensor
 from .._extension import graph_op, run_op
 
 _NOT_GIVEN: Tensor = object()
@@ -50,7 +50,7 @@ def moe_combine_no_weight(
     return run_op(
         "moe_ext_combine_no_weight",
         tensor("x", x),
-        tensor("scatter_index", scatter_index),
-        constant("combine_weight", combine_weight),
+        constant("scatter_index", scatter_index),
+        optional_constant("combine_weight", combine_weight),
         real("epsilon", epsilon),
     )[0]

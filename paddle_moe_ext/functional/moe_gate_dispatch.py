@@ -1,6 +1,6 @@
 from paddle import Tensor
 
-from .._arguments import constant, flag, integer, tensor
+from .._arguments import flag, integer, optional_constant, tensor
 from .._extension import graph_op
 from ._dispatch import run_dispatch
 
@@ -50,7 +50,7 @@ def moe_gate_dispatch(
         "moe_ext_gate_dispatch",
         tensor("x", x),
         tensor("gate_logits", gate_logits),
-        constant("corr_bias", corr_bias),
+        optional_constant("corr_bias", corr_bias),
         integer("k", k),
         integer("capacity", capacity),
         flag("use_pad", use_pad),

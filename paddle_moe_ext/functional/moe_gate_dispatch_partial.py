@@ -1,6 +1,6 @@
 from paddle import Tensor
 
-from .._arguments import flag, integer, tensor
+from .._arguments import constant, flag, integer, tensor
 from .._extension import graph_op
 from ._dispatch import run_dispatch
 
@@ -63,7 +63,7 @@ def moe_gate_dispatch_partial_nosoftmaxtopk(
         "moe_ext_gate_dispatch_partial",
         tensor("x", x),
         tensor("combine_weights", combine_weights),
-        tensor("expert_id", expert_id),
+        constant("expert_id", expert_id),
         integer("k", k),
         integer("capacity", capacity),
         integer("num_experts", num_experts),

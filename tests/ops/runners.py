@@ -1,5 +1,6 @@
 """Runs an operator forward and backward in each of Paddle's modes, on NumPy arrays."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import tempfile
 import numpy as np
 import paddle
 import pytest
+from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+from paddle.jit.sot.utils import strict_mode_guard
 
 import paddle_moe_ext as ext
 from reference import dtype_of
@@ -30,65 +33,79 @@ def run(mode, function, arguments, trainable=(), output_gradients=()):
 
     `output_gradients` belong to the first outputs. Except in SOT, static sizes are all dynamic.
     """
-    positions = [i for i, value in enumerate(arguments) if isinstance(value, np.ndarray)]
-    arrays = [arguments[i] for i in positions]
-    wanted = [positions.index(i) for i in trainable]
-
-    def call(*tensors):
-        given = dict(zip(positions, tensors, strict=True))
-        outputs = function(*(given.get(i, value) for i, value in enumerate(arguments)))
-        return list(outputs) if isinstance(outputs, tuple) else [outputs]
-
     if mode == "program":
-        return _run_program(call, arrays, wanted, output_gradients)
-    tensors = [to_tensor(array, i in wanted) for i, array in enumerate(arrays)]
-    if mode == "dygraph":
-        outputs = call(*tensors)
-    else:
-        outputs = _to_static(mode, function, arguments, positions, trainable)(tensors)
-    if wanted:
+        return _run_program(function, arguments, trainable, output_gradients)
+    if mode != "dygraph":
+        function = _to_static(function, arguments, trainable, full_graph=mode == "full_graph")
+    inputs = [to_tensor(value, i in trainable) for i, value in enumerate(arguments)]
+    outputs = _as_list(function(*inputs))
+    if trainable:
         seeds = [to_tensor(gradient) for gradient in output_gradients]
         paddle.autograd.backward(outputs[: len(seeds)], seeds)
-    return [t.numpy() for t in outputs], [tensors[i].grad.numpy() for i in wanted]
+    return [t.numpy() for t in outputs], [inputs[i].grad.numpy() for i in trainable]
 
 
-def _to_static(mode, function, arguments, positions, trainable):
-    constants = [None if i in positions else value for i, value in enumerate(arguments)]
-
-    def model(tensors):
-        values = list(constants)
-        for i in range(len(positions)):
-            values[positions[i]] = tensors[i]
-        outputs = function(*values)
-        return list(outputs) if isinstance(outputs, tuple) else [outputs]
-
-    if mode == "sot":
-        paddle.jit.sot.opcode_translator.executor.executor_cache.OpcodeExecutorCache().clear()
-        return paddle.jit.to_static(model, full_graph=False)
-    specs = [
-        paddle.static.InputSpec(
-            [None] * arguments[i].ndim, dtype_of(arguments[i]), stop_gradient=i not in trainable
-        )
-        for i in positions
-    ]
-    return paddle.jit.to_static(model, input_spec=[specs], full_graph=True)
+def _as_list(outputs):
+    return list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
 
 
-def _run_program(call, arrays, wanted, output_gradients):
-    feed = {f"input{i}": array for i, array in enumerate([*arrays, *output_gradients])}
+class _Model(paddle.nn.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, values):
+        return self.function(*values)
+
+
+def _to_static(function, arguments, trainable, full_graph):
+    def spec(i, value):
+        if not isinstance(value, np.ndarray):
+            return value
+        shape = [None] * value.ndim
+        return paddle.static.InputSpec(shape, dtype_of(value), stop_gradient=i not in trainable)
+
+    OpcodeExecutorCache().clear()
+    specs = [[spec(i, value) for i, value in enumerate(arguments)]] if full_graph else None
+    compiled = paddle.jit.to_static(_Model(function), specs, full_graph=full_graph)
+
+    def call(*values):
+        # Strict mode forbids a fallback, but SOT runs any graph with an empty input eagerly.
+        with strict_mode_guard(all(a.size for a in arguments if isinstance(a, np.ndarray))):
+            return compiled(list(values))
+
+    return call
+
+
+@contextlib.contextmanager
+def static_program():
     paddle.enable_static()
     try:
         with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
-            data = [paddle.static.data(name, [-1] * a.ndim, dtype_of(a)) for name, a in feed.items()]
-            for i in wanted:
-                data[i].stop_gradient = False
-            outputs, seeds, gradients = call(*data[: len(arrays)]), data[len(arrays) :], []
-            if wanted:
-                targets = outputs[: len(seeds)]
-                gradients = paddle.static.gradients(targets, [data[i] for i in wanted], seeds)
-            results = paddle.static.Executor().run(feed=feed, fetch_list=outputs + gradients)
+            yield
     finally:
         paddle.disable_static()
+
+
+def _run_program(function, arguments, trainable, output_gradients):
+    feed = {}
+
+    def data(value, shape=None):
+        if not isinstance(value, np.ndarray):
+            return value
+        name = f"input{len(feed)}"
+        feed[name] = value
+        return paddle.static.data(name, shape or [-1] * value.ndim, dtype_of(value))
+
+    with static_program():
+        inputs = [data(value) for value in arguments]
+        wanted = [inputs[i] for i in trainable]
+        for tensor in wanted:
+            tensor.stop_gradient = False
+        outputs = _as_list(function(*inputs))
+        seeds = [data(a, list(t.shape)) for a, t in zip(output_gradients, outputs, strict=False)]
+        gradients = paddle.static.gradients(outputs[: len(seeds)], wanted, seeds) if wanted else []
+        results = paddle.static.Executor().run(feed=feed, fetch_list=outputs + gradients)
     return results[: len(outputs)], results[len(outputs) :]
 
 
@@ -112,8 +129,7 @@ def check_dispatch(case, mode="dygraph"):
 def run_python(*arguments, timeout=300, **variables):
     """In a fresh process, away from the checkout. Returns what it printed."""
     # Importing Paddle has put OMP_NUM_THREADS=1 into this process's environment.
-    hidden = ("OMP_NUM_THREADS", "STRICT_MODE")
-    environment = {k: v for k, v in os.environ.items() if k not in hidden} | variables
+    environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"} | variables
     with tempfile.TemporaryDirectory() as directory:
         result = subprocess.run(
             [sys.executable, *map(str, arguments)],

@@ -1,12 +1,16 @@
 """Bad input raises, names its cause, and leaves the process alive."""
 
+import re
+from traceback import format_exception
+
 import numpy as np
 import paddle
 import pytest
+from paddle.jit.sot.utils import InnerError
 
 import paddle_moe_ext as ext
 from reference import dtype_of
-from runners import MODES, run, to_tensor
+from runners import MODES, PADDLE_3, run, static_program, to_tensor
 
 
 def floats(*shape):
@@ -102,10 +106,8 @@ def make_tensor(request):
     if request.param == "dygraph":
         yield lambda name, array: to_tensor(array)
         return
-    paddle.enable_static()
-    with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+    with static_program():
         yield lambda name, array: paddle.static.data(name, list(array.shape), dtype_of(array))
-    paddle.disable_static()
 
 
 def tensors(make_tensor, arguments):
@@ -139,10 +141,11 @@ def test_missing_index(make_tensor):
         (PARTIAL, {"x": floats(4, 4)}, r"combine_weights must have shape \[S, k\] = \[4, 2\]"),
     ],
 )
-def test_bad_value_in_a_graph_with_dynamic_sizes(mode, op, changes, message, monkeypatch):
-    monkeypatch.setenv("STRICT_MODE", "0")  # SOT reports an error by running the call eagerly
-    with pytest.raises(ValueError, match=message):
+def test_bad_value_in_a_graph_with_dynamic_sizes(mode, op, changes, message):
+    # Paddle 3's SOT wraps any error that it meets while tracing.
+    with pytest.raises(InnerError if mode == "sot" and PADDLE_3 else ValueError) as caught:
         run(mode, op, list((GOOD[op] | changes).values()))
+    assert re.search(f"ValueError: .*{message}", "".join(format_exception(caught.value)), re.DOTALL)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -175,11 +178,13 @@ def test_gradient_of_the_wrong_shape():
         paddle.autograd.backward([y], [paddle.ones([2, 4])])
 
 
-def test_tensor_without_data():
-    x = paddle.ones([6, 4])
-    x._clear_dataptr()
-    with pytest.raises(ValueError, match=r"x .*holds no data"):
-        NO_WEIGHT(x, to_tensor(ints(3, 2)))
+@pytest.mark.parametrize("clear", ["_clear_data", "_clear_dataptr"])
+@pytest.mark.parametrize("name", ["x", "combine_weight"])
+def test_tensor_without_data(name, clear):
+    arguments = {key: to_tensor(value) for key, value in GOOD[NO_WEIGHT].items()}
+    getattr(arguments[name], clear)()
+    with pytest.raises(ValueError, match=f"{name} holds no data"):
+        NO_WEIGHT(**arguments)
 
 
 def test_sparse_tensor():

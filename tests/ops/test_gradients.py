@@ -115,6 +115,14 @@ def test_mask_keeps_the_gradient_from_other_paths(device):
     assert (weight.grad.numpy() == 2).all()
 
 
+@pytest.mark.parametrize("combine", [ext.moe_combine, ext.moe_combine_no_weight])
+def test_index_from_topk_keeps_the_gradient_of_its_values(device, combine):
+    scores = paddle.to_tensor([[1.0, 3.0, 2.0]], stop_gradient=False)
+    values, index = paddle.topk(scores, 2)
+    (combine(paddle.zeros([3, 1]), values, index).sum() + values.sum()).backward()
+    assert scores.grad.tolist() == [[0, 1, 1]]
+
+
 def test_bias_keeps_the_gradient_from_other_paths(device):
     parameter = paddle.to_tensor([0.0, 0.5, 1.0], stop_gradient=False)
     inputs = to_tensor(TOKENS, trainable=True), to_tensor(WEIGHTS.astype("float32")), parameter * 2

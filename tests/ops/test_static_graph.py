@@ -7,7 +7,7 @@ import reference
 from cases import COMBINE_CASES, MODES, empty_cases, random_case
 from dispatch_cases import DISPATCH_CASES
 from reference import FLOATS
-from runners import STATIC_MODES, check_combine, check_dispatch, run, to_tensor
+from runners import STATIC_MODES, OpcodeExecutorCache, check_combine, check_dispatch, needs_paddle_3, run, to_tensor
 
 COMBINE = [
     *(random_case(0, 9, 3, 20, 40, dtype, mode) for dtype in FLOATS for mode in MODES),
@@ -66,9 +66,8 @@ def test_one_compiled_function_trains_at_changing_sizes(device, full_graph):
             np.testing.assert_allclose(static.numpy(), eager.numpy(), rtol=1e-6)
 
 
+@needs_paddle_3
 def test_sot_makes_one_graph():
-    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
-
     def model(x, gate):
         return token_path(x + 1, gate, 3) + 1
 
