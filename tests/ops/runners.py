@@ -131,13 +131,10 @@ def run_python(*arguments, timeout=300, **variables):
     # Importing Paddle has put OMP_NUM_THREADS=1 into this process's environment.
     environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"} | variables
     with tempfile.TemporaryDirectory() as directory:
+        # timeout sends SIGTERM first, on which Paddle's launcher ends its ranks.
+        command = ["timeout", "--kill-after=20", timeout, sys.executable, *arguments]
         result = subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            env=environment,
-            cwd=directory,
-            capture_output=True,
-            text=True,
-            timeout=timeout,
+            list(map(str, command)), env=environment, cwd=directory, capture_output=True, text=True
         )
     if result.returncode != 0:
         raise RuntimeError(f"exit status {result.returncode}\n{result.stdout}{result.stderr}")

@@ -1,0 +1,71 @@
+"""A model that uses every registered op. As a script, it exports or runs one.
+
+python tests/ops/exported_model.py save tests/fixtures/<name>/model
+"""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+import paddle_moe_ext as ext
+
+
+class EveryOp(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        start = paddle.nn.initializer.Assign(np.float32([1, 2, -1, 0.5]))
+        self.scale = self.create_parameter([4], default_initializer=start)
+
+    def forward(self, x):
+        bias = paddle.arange(4, dtype="float32") / 8
+        rows, weights, index, _, expert_id = ext.moe_gate_dispatch(
+            x * self.scale, x * x, bias, 2, 3, True
+        )
+        index = index.transpose([1, 0])
+        local, local_weights, local_index, *_ = ext.moe_gate_dispatch_partial_nosoftmaxtopk(
+            x, weights, expert_id, 2, 2, 4, False, 1, 4, True
+        )
+        local_index = local_index.transpose([1, 0])
+        return (
+            ext.moe_combine_no_weight(rows, index)
+            + ext.moe_combine_no_weight(rows, weights, index, 0.5)
+            + ext.moe_combine(local, local_weights, local_index)
+            + ext.moe_combine(rows, weights.detach(), index)
+            + ext.moe_combine(rows.detach(), weights, index)
+            + ext.moe_combine_no_weight(ext.moe_combine_grad(rows, weights, index, x)[0], index)
+        )
+
+
+def tokens(count):
+    """Small multiples of 1/4, so that every result is exact."""
+    return (np.arange(count * 4, dtype=np.float32).reshape(count, 4) * 7 % 11 - 3) / 4
+
+
+def evaluate(model, count):
+    x = paddle.to_tensor(tokens(count), stop_gradient=False)
+    y = model(x)
+    y.sum().backward()
+    results = {f"y{count}": y, f"dx{count}": x.grad}
+    return {name: value.numpy() for name, value in results.items() if value is not None}
+
+
+def main(action, prefix, output=None):
+    paddle.set_device("cpu")
+    if action == "save":
+        spec = paddle.static.InputSpec([None, 4], "float32")
+        np.savez(f"{prefix}.npz", **evaluate(EveryOp(), 3), **evaluate(EveryOp(), 9))
+        paddle.jit.save(EveryOp(), prefix, [spec])
+    elif action == "load":
+        model = paddle.jit.load(prefix)
+        model.train()
+        np.savez(output, **evaluate(model, 3), **evaluate(model, 9))
+    else:
+        serve = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/train_moe.py"))["serve"]
+        np.savez(output, y3=serve(prefix, tokens(3)), y9=serve(prefix, tokens(9)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
