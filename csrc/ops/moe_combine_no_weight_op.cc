@@ -36,7 +36,6 @@ Tensors MoeCombineNoWeightDoubleGradKernel(const Tensor& x_shape, const Tensor& 
 using paddle::Grad;
 using paddle::Optional;
 
-// Optional inputs come last: Paddle's auto-parallel mode misplaces the inputs after an absent one.
 // clang-format off
 PD_BUILD_OP(moe_ext_combine_no_weight)
     .Inputs({"X", "ScatterIndex", Optional("CombineWeight")})

@@ -2,6 +2,7 @@ from paddle import Tensor
 
 from .._arguments import constant, tensor
 from .._extension import graph_op, run_op
+from ._distributed import run_combine
 
 
 @graph_op
@@ -39,7 +40,7 @@ def moe_combine(
         op = "moe_ext_combine"
     else:
         op = "moe_ext_combine_fixed_x" if fixed_x else "moe_ext_combine_fixed_weights"
-    return run_op(op, x, combine_weights, constant("scatter_index", scatter_index))[0]
+    return run_combine(op, x, combine_weights, constant("scatter_index", scatter_index))
 
 
 @graph_op

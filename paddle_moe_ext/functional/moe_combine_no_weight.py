@@ -1,7 +1,9 @@
+import paddle
 from paddle import Tensor
 
 from .._arguments import constant, optional_constant, real, tensor
-from .._extension import graph_op, run_op
+from .._extension import graph_op
+from ._distributed import is_distributed, run_combine
 
 _NOT_GIVEN: Tensor = object()
 
@@ -47,10 +49,9 @@ def moe_combine_no_weight(
     """
     if scatter_index is _NOT_GIVEN:
         combine_weight, scatter_index = None, combine_weight
-    return run_op(
-        "moe_ext_combine_no_weight",
-        tensor("x", x),
-        constant("scatter_index", scatter_index),
-        optional_constant("combine_weight", combine_weight),
-        real("epsilon", epsilon),
-    )[0]
+    x, scatter_index = tensor("x", x), constant("scatter_index", scatter_index)
+    mask, epsilon = optional_constant("combine_weight", combine_weight), real("epsilon", epsilon)
+    if mask is None and (is_distributed(x) or is_distributed(scatter_index)):
+        # Paddle's auto-parallel mode crashes on an absent input.
+        mask, epsilon = paddle.ones_like(scatter_index, "float32"), 0.0
+    return run_combine("moe_ext_combine_no_weight", x, scatter_index, mask, epsilon)

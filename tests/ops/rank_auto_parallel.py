@@ -75,7 +75,23 @@ def check_gradients_are_partial_sums():
     seen = []
     x.register_hook(lambda gradient: seen.append(gradient.placements[0]))
     ext.moe_combine_no_weight(x, *slots).backward(dy)
-    print("hook saw", seen)
+    assert seen == [P]
+
+
+def check_rank_without_tokens():
+    """Paddle cannot gather an empty shard, so each rank checks its own."""
+    arrays, mine = (quarters(3, 4), quarters(1, 2) + 1, np.array([[2, 0]])), 1 - dist.get_rank()
+    for combine in (ext.moe_combine, ext.moe_combine_no_weight):
+        results = []
+        for placements in [(None, None, None), (R, S0, S0)]:
+            x, weight, index = map(place, arrays, placements, (True, True, False))
+            y = combine(x, weight, index)
+            y.backward(place(arrays[0][:1], placements[0]))
+            shards = [y, weight.grad] if combine is ext.moe_combine else [y]
+            shards = [t._local_value() if t.is_dist() else t[:mine] for t in shards]
+            results.append([whole(x.grad), *(shard.numpy() for shard in shards)])
+        for one_process, sharded in zip(*results, strict=True):
+            np.testing.assert_array_equal(sharded, one_process, strict=True)
 
 
 def check_dispatch(tokens):
@@ -96,7 +112,8 @@ def check_dispatch(tokens):
 
 
 check_gradients_are_partial_sums()
-for sizes in [(4, 8, 6), (5, 7, 3), (1, 3, 2)]:  # even, uneven, and a rank without tokens
+check_rank_without_tokens()
+for sizes in [(4, 8, 6), (5, 7, 3)]:  # even and uneven shards
     check_combine(*sizes)
     check_dispatch(sizes[0])
 print("all checks passed")
