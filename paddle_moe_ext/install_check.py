@@ -4,6 +4,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import paddle
@@ -21,6 +22,22 @@ PLAIN_PADDLE: dict[str, Combine] = {
 }
 
 
+class _Upstream(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, y: paddle.Tensor, get_dy: Callable[[], paddle.Tensor]) -> paddle.Tensor:
+        ctx.get_dy = get_dy
+        return paddle.zeros([])
+
+    @staticmethod
+    def backward(ctx: Any, _: paddle.Tensor) -> paddle.Tensor:
+        return ctx.get_dy()
+
+
+def gradients(y: paddle.Tensor, inputs: list[paddle.Tensor], dy: paddle.Tensor) -> list[paddle.Tensor]:
+    """paddle.grad(y, inputs, dy) without its copy of dy, which no model's backward pass makes."""
+    return list(paddle.grad(_Upstream.apply(y, lambda: dy), inputs))
+
+
 def _now() -> float:
     if paddle.get_device() != "cpu":
         paddle.device.synchronize()
@@ -34,7 +51,7 @@ def _step(
     start = _now()
     y = combine(x, index)
     middle = _now()
-    (dx,) = paddle.grad(y, x, dy)
+    (dx,) = gradients(y, [x], dy)
     return y, dx, (middle - start, _now() - middle)
 
 

@@ -18,6 +18,7 @@ class Buffer:
     address: int
     shape: tuple
     dtype: str
+    owner: object = None  # whatever keeps the memory alive
 
     @property
     def nbytes(self):

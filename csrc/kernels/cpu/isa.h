@@ -11,6 +11,7 @@ namespace moe_ext::cpu {
 struct Source {
   const char* row;
   double factor;
+  const char* next = row;  // read after this one, and so prefetched near its end
 };
 
 struct Target {

@@ -12,7 +12,7 @@ constexpr int kRegisters = kStripBytes / sizeof(Floats);
 constexpr int64_t kRowsAtOnce = 8;
 // A longer sum keeps this many strips of partial results in L1.
 constexpr int64_t kCarryStrips = 128;
-constexpr uintptr_t kPrefetchBytes = 1024;
+constexpr int64_t kPrefetchBytes = 2048;
 
 #define MOE_INLINE inline __attribute__((always_inline))
 #define MOE_UNROLL _Pragma("GCC unroll 8")
@@ -67,11 +67,11 @@ struct Strip {
     return strip;
   }
 
-  static MOE_INLINE Strip LoadAndPrefetch(const char* p) {
+  // `offset` may lead past the end of an allocation: a prefetch never faults.
+  static MOE_INLINE void Prefetch(const char* row, int64_t offset) {
     MOE_UNROLL for (int line = 0; line < kBytes; line += 64) {
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(p) + kPrefetchBytes + line), 0, 2);
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(row) + offset + line), 0, 2);
     }
-    return Load(p);
   }
 
   // The end of a row, padded with zeros.
@@ -135,6 +135,7 @@ template <class T, bool kWeighted, bool kStreaming>
 void SumRows(const Source* sources, int64_t count, int64_t row_bytes, char* out) {
   using S = Strip<T>;
   const int64_t whole = row_bytes / S::kBytes * S::kBytes;
+  const int64_t distance = std::min(kPrefetchBytes, row_bytes);
   S carry[kCarryStrips];
   for (int64_t begin = 0; begin < whole; begin += kCarryStrips * S::kBytes) {
     const int64_t end = std::min(whole, begin + kCarryStrips * S::kBytes);
@@ -144,9 +145,11 @@ void SumRows(const Source* sources, int64_t count, int64_t row_bytes, char* out)
       for (int64_t at = begin; at < end; at += S::kBytes, ++partial) {
         S sum{};
         if (first > 0) MOE_UNROLL for (int i = 0; i < kRegisters; ++i) sum.v[i] = partial->v[i];
+        const bool wraps = at + distance >= row_bytes;
+        const int64_t ahead = at + distance - (wraps ? row_bytes : 0);
         for (int64_t i = first; i < last; ++i) {
-          sum = sum.template Plus<kWeighted>(S::LoadAndPrefetch(sources[i].row + at),
-                                             sources[i].factor);
+          S::Prefetch(wraps ? sources[i].next : sources[i].row, ahead);
+          sum = sum.template Plus<kWeighted>(S::Load(sources[i].row + at), sources[i].factor);
         }
         if (last == count) {
           sum.template Store<kStreaming>(out + at);
@@ -173,7 +176,8 @@ void CopyRow(const char* in, const Target* targets, int64_t count, int64_t row_b
   for (int64_t first = 0; first < count; first += kRowsAtOnce) {
     const int64_t last = std::min(count, first + kRowsAtOnce);
     for (int64_t at = 0; at < whole; at += S::kBytes) {
-      const S strip = S::LoadAndPrefetch(in + at);
+      S::Prefetch(in, at + kPrefetchBytes);
+      const S strip = S::Load(in + at);
       for (int64_t i = first; i < last; ++i) {
         S{}.template Plus<kWeighted>(strip, targets[i].factor)
             .template Store<kStreaming>(targets[i].row + at);
@@ -195,7 +199,8 @@ double Dot(const char* a, const char* b, int64_t width) {
   const int64_t whole = width / S::kWidth * S::kBytes;
   S sum{};
   for (int64_t at = 0; at < whole; at += S::kBytes) {
-    sum.AddProduct(S::Load(a + at), S::LoadAndPrefetch(b + at));
+    S::Prefetch(b, at + kPrefetchBytes);
+    sum.AddProduct(S::Load(a + at), S::Load(b + at));
   }
   if (const int64_t tail = width * sizeof(T) - whole) {
     sum.AddProduct(S::LoadTail(a + whole, tail), S::LoadTail(b + whole, tail));

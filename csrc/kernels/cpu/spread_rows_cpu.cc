@@ -126,7 +126,7 @@ class Spreader {
       for (int64_t i = begin; i < end; ++i) {
         const int64_t row = rows[i / blocks], column = i % blocks * width;
         std::vector<cpu::Source> sources(SourcesOf(row), SourcesOf(row) + references_[row]);
-        for (cpu::Source& source : sources) source.row += column * element;
+        for (cpu::Source& source : sources) source = {source.row + column * element, source.factor};
         loops_.sum(sources.data(), sources.size(), std::min(width, p_.hidden - column), mode_,
                    Dx(row) + column * element);
       }
