@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -70,9 +71,11 @@ def run_contest(machine, inputs, makers):
 
     rounds, spent = {name: [] for name in running}, dict.fromkeys(running, 0.0)
     probes = []  # in turns with the contestants, as a shared machine's bandwidth drifts
+    order = random.Random(0)
     for number in range(MAX_ROUNDS):
         probes.append(machine.bandwidth())
-        for name, contestant in running.items():
+        # Shuffled, as each inherits the heap and the caches from the one before.
+        for name, contestant in order.sample(list(running.items()), len(running)):
             if number < MIN_ROUNDS or spent[name] < SECONDS_EACH:
                 start = time.perf_counter()
                 rounds[name].append(_one_round(machine, contestant))
@@ -92,7 +95,9 @@ def run_contest(machine, inputs, makers):
 
 
 def _print(workload, bandwidth, entries):
-    print(f"{workload};", ", ".join(f"{kind} {gbps:.0f}" for kind, gbps in bandwidth.items()), "GB/s")
+    print(
+        f"{workload};", ", ".join(f"{kind} {gbps:.0f}" for kind, gbps in bandwidth.items()), "GB/s"
+    )
     for name, entry in entries.items():
         phases = [(phase, entry[phase]) for phase in ("forward", "backward") if phase in entry]
         text = "  ".join(

@@ -80,12 +80,18 @@ def makers_for(workload, threads):
 def one_token_microseconds():
     """In a hot loop: this is about call overhead."""
     inputs = Inputs(Workload(NO_WEIGHT, "decoding", *DECODING[0], "bfloat16"))
-    x, index, small = paddle.to_tensor(inputs.x), paddle.to_tensor(inputs.index), paddle.ones([1, 8])
+    x, index, small = (
+        paddle.to_tensor(inputs.x),
+        paddle.to_tensor(inputs.index),
+        paddle.ones([1, 8]),
+    )
     calls = {
         OURS: lambda: ext.moe_combine_no_weight(x, index),
         "relu": lambda: paddle.nn.functional.relu(small),
     }
-    return {name: sorted(timeit.repeat(f, number=1000, repeat=9))[4] * 1e3 for name, f in calls.items()}
+    return {
+        name: sorted(timeit.repeat(f, number=1000, repeat=9))[4] * 1e3 for name, f in calls.items()
+    }
 
 
 def tenfold_cost(machine):
@@ -131,9 +137,11 @@ def main():
         },
         "one_token_us": one_token_microseconds(),
         "tenfold_cost": {} if options.only else tenfold_cost(machine),
-        "cases": cases,
+        "benchmark": cases,
     }
-    print("one token, us:", report["one_token_us"], "\nten times the tokens:", report["tenfold_cost"])
+    print(
+        "one token, us:", report["one_token_us"], "\nten times the tokens:", report["tenfold_cost"]
+    )
     if options.output or not options.only:
         save(options.output or checkout.RESULTS / "cpu.json", report)
 

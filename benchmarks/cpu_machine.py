@@ -69,4 +69,6 @@ class CpuMachine:
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = _proc_field("self/status", "VmRSS")[0]
         call()
-        return (int(_proc_field("self/status", "VmHWM")[0].split()[0]) - int(before.split()[0])) * 1024
+        return (
+            int(_proc_field("self/status", "VmHWM")[0].split()[0]) - int(before.split()[0])
+        ) * 1024

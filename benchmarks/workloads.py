@@ -46,7 +46,9 @@ class Workload:
 def all_workloads():
     """The most telling ones first, in case time runs out."""
     for dtype in DTYPES:
-        for op, (model, shape) in itertools.product([NO_WEIGHT, WEIGHTED, DISPATCH], MODELS.items()):
+        for op, (model, shape) in itertools.product(
+            [NO_WEIGHT, WEIGHTED, DISPATCH], MODELS.items()
+        ):
             yield Workload(op, model, *shape, dtype)
         for shape in DECODING:
             yield Workload(NO_WEIGHT, "decoding", *shape, dtype)
@@ -100,7 +102,9 @@ class Inputs:
             out = reference.gate_dispatch(x, self.probability, None, w.k, self.capacity, True)
             return out[0], reference.gather(dy, reference.gradient_rows(*out[1:3]))
         rule = (self.weight, 0.0, w.op == WEIGHTED)
-        return reference.gather(x, self.index, *rule), reference.spread(dy, self.index, len(x), *rule)
+        return reference.gather(x, self.index, *rule), reference.spread(
+            dy, self.index, len(x), *rule
+        )
 
     def check_weight_gradient(self, dw):
         some = slice(None, None, max(1, len(dw) // 64))

@@ -29,8 +29,8 @@ struct Inferred {
   std::string error;  // the first fault found, or empty
 };
 
-// Paddle's custom operators have no no_need_buffer flag. A gradient op that needs only the shape and
-// dtype of a matrix takes this empty tensor, [rows, columns, 0], in its place.
+// Paddle's custom operators have no no_need_buffer flag. A gradient op that needs only the shape
+// and dtype of a matrix takes this empty tensor, [rows, columns, 0], in its place.
 MetaTensor ShapeCarrier(const MetaTensor& matrix);
 MetaTensor Carried(const MetaTensor& carrier);
 

@@ -33,7 +33,9 @@ class _Upstream(paddle.autograd.PyLayer):
         return ctx.get_dy()
 
 
-def gradients(y: paddle.Tensor, inputs: list[paddle.Tensor], dy: paddle.Tensor) -> list[paddle.Tensor]:
+def gradients(
+    y: paddle.Tensor, inputs: list[paddle.Tensor], dy: paddle.Tensor
+) -> list[paddle.Tensor]:
     """paddle.grad(y, inputs, dy) without its copy of dy, which no model's backward pass makes."""
     return list(paddle.grad(_Upstream.apply(y, lambda: dy), inputs))
 

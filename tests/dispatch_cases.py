@@ -80,7 +80,9 @@ def gate_cases():
 def partial_cases():
     layouts = [(True, False), (False, False), (False, True)]
     settings = itertools.product(SIZES, layouts, ["all", "some"])
-    for seed, ((tokens, k, experts, capacity, hidden), (pad, reverse), local) in enumerate(settings):
+    for seed, ((tokens, k, experts, capacity, hidden), (pad, reverse), local) in enumerate(
+        settings
+    ):
         rng = np.random.default_rng(seed)
         start, end = (0, experts) if local == "all" else sorted(rng.integers(0, experts + 1, 2))
         x = random_floats(rng, (tokens, hidden), FLOATS[seed % 4])

@@ -20,8 +20,9 @@ struct GatherRowsParams {
   void* y = nullptr;        // [tokens, hidden]
 };
 
-// dx[r] = sum over live (s, j) with index[s, j] == r of factor[s, j] * dy[s]. Bad slots are skipped.
-// dw[s, j] = dot(dy[s], x[index[s, j]]) for an index inside [0, rows), live or not, else 0.
+// dx[r] = sum over live (s, j) with index[s, j] == r of factor[s, j] * dy[s]. Bad slots are
+// skipped. dw[s, j] = dot(dy[s], x[index[s, j]]) for an index inside [0, rows), live or not, else
+// 0.
 struct SpreadRowsParams {
   Slots slots;
   DType dtype = DType::kFloat32;

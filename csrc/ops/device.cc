@@ -3,8 +3,8 @@
 #include <atomic>
 #include <cstring>
 
-#include "csrc/kernels/cpu/pages.h"
 #include "csrc/ops/gpu_stream.h"
+#include "csrc/ops/huge_pages.h"
 #include "paddle/phi/api/include/api.h"
 
 #ifdef MOE_WITH_CUDA
@@ -55,7 +55,11 @@ const Device::Input* FindPlacedInput(std::initializer_list<Device::Input> inputs
   return placed ? placed : empty;
 }
 
-int64_t Bytes(const Tensor& tensor) { return tensor.numel() * SizeOf(KernelDType(tensor)); }
+int64_t Bytes(const MetaTensor& meta) {
+  int64_t bytes = phi::SizeOf(DTypeNamed(meta.dtype));
+  for (int64_t size : meta.shape) bytes = Product(bytes, size);
+  return bytes;
+}
 
 }  // namespace
 
@@ -90,30 +94,24 @@ Device::~Device() {
 
 Tensor Device::Empty(const MetaTensor& meta) const {
   const phi::DataType dtype = DTypeNamed(meta.dtype);
-  if (std::count(meta.shape.begin(), meta.shape.end(), 0) > 0) {
+  const int64_t bytes = Bytes(meta);
+  if (bytes == 0) {
     // Paddle 2.6 rejects an output without an allocation.
     Tensor tensor = paddle::experimental::empty({1}, dtype, place_);
     static_cast<phi::DenseTensor*>(tensor.impl().get())->Resize(phi::make_ddim(meta.shape));
     return tensor;
   }
-  Tensor tensor = paddle::experimental::empty(meta.shape, dtype, place_);
-  if (!on_gpu()) cpu::AdviseHugePages(RawData(tensor), Bytes(tensor));
-  return tensor;
-}
-
-Tensors Device::Empty(const std::vector<MetaTensor>& metas) const {
-  Tensors tensors;
-  for (const MetaTensor& meta : metas) tensors.push_back(Empty(meta));
-  return tensors;
+  if (!on_gpu() && bytes >= 2 * kHugePageBytes) return EmptyOnHugePages(meta.shape, dtype, bytes);
+  return paddle::experimental::empty(meta.shape, dtype, place_);
 }
 
 Tensor Device::Zeros(const MetaTensor& meta) const {
   Tensor tensor = Empty(meta);
   if (tensor.numel() == 0) return tensor;
 #ifdef MOE_WITH_CUDA
-  if (on_gpu()) CheckCuda(cudaMemsetAsync(RawData(tensor), 0, Bytes(tensor), gpu_.stream));
+  if (on_gpu()) CheckCuda(cudaMemsetAsync(RawData(tensor), 0, Bytes(meta), gpu_.stream));
 #endif
-  if (!on_gpu()) std::memset(RawData(tensor), 0, Bytes(tensor));
+  if (!on_gpu()) std::memset(RawData(tensor), 0, Bytes(meta));
   return tensor;
 }
 

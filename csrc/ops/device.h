@@ -26,7 +26,6 @@ class Device {
   ~Device();
 
   Tensor Empty(const MetaTensor& meta) const;
-  Tensors Empty(const std::vector<MetaTensor>& metas) const;
   Tensor Zeros(const MetaTensor& meta) const;
   // The tensor itself on the CPU; from a GPU, a copy made once the stream has drained.
   Tensor OnHost(const Tensor& tensor) const;

@@ -28,8 +28,9 @@ Tensor MoveWeightGradient(Device& device, Direction direction, const Tensor& col
 
 }  // namespace
 
-Tensor RouteSlots(Device& device, RouteParams params, const Tensor& expert_id, const Tensor& weights,
-                  const Tensor& kept_weights, const Tensor& scatter_index, const Tensor& grad_row) {
+Tensor RouteSlots(Device& device, RouteParams params, const Tensor& expert_id,
+                  const Tensor& weights, const Tensor& kept_weights, const Tensor& scatter_index,
+                  const Tensor& grad_row) {
   const Tensor row = device.Empty(MetaOf(grad_row));
   params.tokens = expert_id.dims()[0];
   params.k = expert_id.dims()[1];
@@ -50,8 +51,9 @@ Tensors DispatchGrad(const Tensor& column, const Tensor& grad_row, const Tensor&
   const auto out = Checked(DispatchGradInferMeta(MetaOf(grad_row), MetaOf(y_shape),
                                                  MetaOf(table_shape), MetaOf(dy), MetaOf(dw)));
   Device device{{"x", grad_row}, {"y_grad", dy}, {"combine_weights_grad", dw}};
-  return {Gather(device, MaskedSlots(grad_row, y_shape.dims()[0]), dy, out[0]),
-          MoveWeightGradient(device, Direction::kToTable, column, grad_row, table_shape, dw, out[1])};
+  return {
+      Gather(device, MaskedSlots(grad_row, y_shape.dims()[0]), dy, out[0]),
+      MoveWeightGradient(device, Direction::kToTable, column, grad_row, table_shape, dw, out[1])};
 }
 
 Tensors DispatchDoubleGrad(const Tensor& column, const Tensor& grad_row, const Tensor& y_shape,
@@ -59,10 +61,10 @@ Tensors DispatchDoubleGrad(const Tensor& column, const Tensor& grad_row, const T
   const auto out = Checked(DispatchDoubleGradInferMeta(
       MetaOf(grad_row), MetaOf(y_shape), MetaOf(table_shape), MetaOf(ddx), MetaOf(ddtable)));
   Device device{{"x", grad_row}, {"x_grad_grad", ddx}, {"weights_grad_grad", ddtable}};
-  Tensors result{
-      Spread(device, MaskedSlots(grad_row, y_shape.dims()[0]), ddx, out[0]),
-      MoveWeightGradient(device, Direction::kToSlots, column, grad_row, table_shape, ddtable, out[1]),
-      device.Zeros(out[2]), device.Zeros(out[3]), device.Zeros(out[4])};
+  Tensors result{Spread(device, MaskedSlots(grad_row, y_shape.dims()[0]), ddx, out[0]),
+                 MoveWeightGradient(device, Direction::kToSlots, column, grad_row, table_shape,
+                                    ddtable, out[1]),
+                 device.Zeros(out[2]), device.Zeros(out[3]), device.Zeros(out[4])};
   if (IsPresent(column)) result.push_back(device.Zeros(MetaOf(column)));
   return result;
 }

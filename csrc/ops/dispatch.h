@@ -8,8 +8,9 @@
 namespace moe_ext {
 
 // Completes `params` from the tensors and runs it. Returns each slot's row, or -1.
-Tensor RouteSlots(Device& device, RouteParams params, const Tensor& expert_id, const Tensor& weights,
-                  const Tensor& kept_weights, const Tensor& scatter_index, const Tensor& grad_row);
+Tensor RouteSlots(Device& device, RouteParams params, const Tensor& expert_id,
+                  const Tensor& weights, const Tensor& kept_weights, const Tensor& scatter_index,
+                  const Tensor& grad_row);
 
 // The arguments are those of dispatch_grad_infermeta.h. Without `column`, slot j has column j.
 Tensors DispatchGrad(const Tensor& column, const Tensor& grad_row, const Tensor& y_shape,

@@ -54,10 +54,11 @@ Tensors MoeCombineDoubleGradKernel(const Tensor& x, const Tensor& weights, const
                                    const Tensor& dy, const Tensor& ddx, const Tensor& ddw) {
   const auto out = Checked(MoeCombineDoubleGradInferMeta(MetaOf(x), MetaOf(weights), MetaOf(index),
                                                          MetaOf(dy), MetaOf(ddx), MetaOf(ddw)));
-  Device device{{"x", x}, {"scatter_index", index}, {"x_grad_grad", ddx}, {"weights_grad_grad", ddw}};
+  Device device{
+      {"x", x}, {"scatter_index", index}, {"x_grad_grad", ddx}, {"weights_grad_grad", ddw}};
   const Slots slots = WeightedSlots(index, x.dims()[0], weights);
-  const Tensor dw = IsPresent(ddx) ? SpreadAndDot(device, slots, dy, ddx, {}, out[1])[1]
-                                   : device.Zeros(out[1]);
+  const Tensor dw =
+      IsPresent(ddx) ? SpreadAndDot(device, slots, dy, ddx, {}, out[1])[1] : device.Zeros(out[1]);
   const Tensor ddy = Gather(device, slots, ddx, out[2]);
   if (!IsPresent(ddw)) return {device.Zeros(out[0]), dw, ddy};
   const Slots ddw_slots = SlotsOfWeightGradient(index, x, ddw);

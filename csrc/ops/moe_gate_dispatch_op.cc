@@ -31,7 +31,8 @@ Tensors MoeGateDispatchKernel(const Tensor& x, const Tensor& gate_logits, const 
   route.count = Data<int64_t>(count);
   route.row_end = Data<int64_t>(row_end);
   route.running_count = Data<int64_t>(expert_offset);
-  const Tensor row = RouteSlots(device, route, expert_id, weights, weights, scatter_index, grad_row);
+  const Tensor row =
+      RouteSlots(device, route, expert_id, weights, weights, scatter_index, grad_row);
 
   return {Spread(device, MaskedSlots(row, out[0].dim(0)), x, out[0]),
           weights,

@@ -19,9 +19,10 @@ void CheckExpertIds(const Tensor& host_ids, int64_t experts) {
 
 }  // namespace
 
-Tensors MoeGateDispatchPartialKernel(const Tensor& x, const Tensor& weights, const Tensor& expert_id,
-                                     int64_t k, int64_t capacity, int64_t experts, bool use_pad,
-                                     int64_t first_expert, int64_t end_expert, bool reverse) {
+Tensors MoeGateDispatchPartialKernel(const Tensor& x, const Tensor& weights,
+                                     const Tensor& expert_id, int64_t k, int64_t capacity,
+                                     int64_t experts, bool use_pad, int64_t first_expert,
+                                     int64_t end_expert, bool reverse) {
   const auto out = Checked(
       MoeGateDispatchPartialInferMeta(MetaOf(x), MetaOf(weights), MetaOf(expert_id), k, capacity,
                                       experts, use_pad, first_expert, end_expert, reverse));

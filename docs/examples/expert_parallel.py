@@ -18,7 +18,9 @@ def exchange(rows, send, receive):
     # gloo has no alltoall, and its send blocks: within a pair, the lower rank sends first.
     me, parts = dist.get_rank(), []
     for peer, part in enumerate(rows.split(send)):
-        parts.append(part if peer == me else paddle.empty([receive[peer], *out.shape[1:]], out.dtype))
+        parts.append(
+            part if peer == me else paddle.empty([receive[peer], *out.shape[1:]], out.dtype)
+        )
         if peer > me:
             dist.send(part.clone(), peer)
         if peer != me:

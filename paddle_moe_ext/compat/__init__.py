@@ -59,7 +59,9 @@ def is_enabled() -> bool:
 
 
 def _replacements() -> dict[tuple[Any, str], Any]:
-    ops: dict[str, Any] = {name: op for name, op in TOKEN_OPS.items() if hasattr(paddle._C_ops, name)}
+    ops: dict[str, Any] = {
+        name: op for name, op in TOKEN_OPS.items() if hasattr(paddle._C_ops, name)
+    }
     kernels = core._get_all_register_op_kernels()
     for name in router_helpers.__all__:
         if builtin := getattr(paddle._C_ops, name, None):

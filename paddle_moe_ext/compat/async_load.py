@@ -23,5 +23,7 @@ class BlockingLoad:
     def offload_with_offset(
         self, destination: Tensor, source: Tensor, to_offset: int, from_offset: int, size: int
     ) -> FinishedTask:
-        destination.detach()[to_offset : to_offset + size] = source[from_offset : from_offset + size]
+        destination.detach()[to_offset : to_offset + size] = source[
+            from_offset : from_offset + size
+        ]
         return FinishedTask()

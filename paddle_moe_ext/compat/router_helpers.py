@@ -98,7 +98,9 @@ def expand_modality_expert_id(
     """From ids within a group and a modality to ids among all ranks' experts of both modalities."""
     expert_id = expert_id.detach()
     if is_group_expert:  # choice j was made within group j
-        expert_id = expert_id + paddle.arange(expert_id.shape[1], dtype=expert_id.dtype) * group_size
+        expert_id = (
+            expert_id + paddle.arange(expert_id.shape[1], dtype=expert_id.dtype) * group_size
+        )
     if num_expert_per_modality <= 0:
         return expert_id.clone()
     rank = expert_id // num_expert_per_modality

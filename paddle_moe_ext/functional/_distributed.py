@@ -38,7 +38,9 @@ def run_replicated(op: str, *arguments: Any) -> Sequence[paddle.Tensor]:
         return run_op(op, *arguments)
     api, replicated = dist.auto_parallel.api, [dist.Replicate()] * mesh.ndim
     local = [
-        api.dtensor_to_local(_replicate(value), mesh, replicated) if is_distributed(value) else value
+        api.dtensor_to_local(_replicate(value), mesh, replicated)
+        if is_distributed(value)
+        else value
         for value in arguments
     ]
     return [api.dtensor_from_local(output, mesh, replicated) for output in run_op(op, *local)]

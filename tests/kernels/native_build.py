@@ -43,7 +43,9 @@ def build(target, shared=False, root=ROOT):
     """`target` is cpu, cpu-arm, cuda-gpu or cuda-host; cpu and cuda-host may end in -sanitized."""
     compile_command, link_command, libraries, sources = _recipe(target, root)
     sources.append(NATIVE / ("library_main.cc" if shared else "driver_main.cc"))
-    headers = sorted([*root.glob("csrc/kernels/**/*.*h"), *NATIVE.glob("*.h")], key=lambda path: path.name)
+    headers = sorted(
+        [*root.glob("csrc/kernels/**/*.*h"), *NATIVE.glob("*.h")], key=lambda path: path.name
+    )
     common = repr(compile_command).encode() + b"".join(p.read_bytes() for p in headers)
     CACHE.mkdir(parents=True, exist_ok=True)
 

@@ -15,7 +15,12 @@ from tools import require
 @pytest.mark.parametrize(
     "target, file, right, wrong",
     [
-        ("cuda-host", "gpu/gather_rows_gpu.cu", "Slot(slots, first, end)", "Slot(slots, first, end + 1)"),
+        (
+            "cuda-host",
+            "gpu/gather_rows_gpu.cu",
+            "Slot(slots, first, end)",
+            "Slot(slots, first, end + 1)",
+        ),
         ("cpu", "cpu/gather_rows_cpu.cc", "slot.row * row_bytes,", "slot.row * row_bytes + 4,"),
     ],
 )

@@ -63,7 +63,9 @@ def main(action, prefix, output=None):
         model.train()
         np.savez(output, **evaluate(model, 3), **evaluate(model, 9))
     else:
-        serve = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/train_moe.py"))["serve"]
+        serve = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/train_moe.py"))[
+            "serve"
+        ]
         np.savez(output, y3=serve(prefix, tokens(3)), y9=serve(prefix, tokens(9)))
 
 

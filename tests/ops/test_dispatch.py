@@ -29,7 +29,12 @@ def test_any_thread_count_matches_reference(threads):
     "use_pad, y, weights, index",
     [
         (True, [10, 30, 20, 10], [[0.75, 0.25], [0.875, 0], [0.5, 0]], [[0, 2, 1], [3, 0, 0]]),
-        (False, [10, 20, 0, 10, 20, 0], [[0.75, 0.25], [0.875, 0.125], [0, 0]], [[0, 4, 0], [3, 1, 0]]),
+        (
+            False,
+            [10, 20, 0, 10, 20, 0],
+            [[0.75, 0.25], [0.875, 0.125], [0, 0]],
+            [[0, 4, 0], [3, 1, 0]],
+        ),
     ],
 )
 def test_gate_dispatch_worked_example(device, use_pad, y, weights, index):

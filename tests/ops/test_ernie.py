@@ -52,7 +52,10 @@ def make_config(**options):
         moe_orthogonal_loss_lambda=0,
         **options,
     )
-    config.moe_group, config.moe_rank = paddle.distributed.communication.group.Group(0, None, [0]), 0
+    config.moe_group, config.moe_rank = (
+        paddle.distributed.communication.group.Group(0, None, [0]),
+        0,
+    )
     return config
 
 
@@ -140,7 +143,9 @@ def test_pretraining_layer(monkeypatch, combine_before, bias):
     statics = load("transformers.ernie4_5_moe.modeling").MoEStatics(config, 0) if bias else None
     gate = gate_class(config, 0, config.moe_group)
     assert_matches_dense(
-        moe_layer.MOELayer(gate, make_experts(), 0, None, config.moe_group, k=K, moe_statics=statics)
+        moe_layer.MOELayer(
+            gate, make_experts(), 0, None, config.moe_group, k=K, moe_statics=statics
+        )
     )
 
 

@@ -171,6 +171,11 @@ def test_output_size_that_would_overflow():
         NO_WEIGHT(x, index)
 
 
+def test_output_that_cannot_be_allocated():
+    with pytest.raises(MemoryError):
+        NO_WEIGHT(paddle.empty([0, 2**30]), paddle.empty([2**24, 0], "int32"))
+
+
 def test_gradient_of_the_wrong_shape():
     x = to_tensor(floats(6, 4), trainable=True)
     y = NO_WEIGHT(x, to_tensor(ints(3, 2)))

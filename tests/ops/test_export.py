@@ -35,6 +35,8 @@ def test_gives_the_outputs_of_dygraph(request, tmp_path, stored, action, results
 
 
 def test_fixtures_cover_every_op():
-    stored = re.findall(rb'moe_ext_[a-z_]+?(?=["\x00-\x20])', b"".join(map(Path.read_bytes, STORED)))
+    stored = re.findall(
+        rb'moe_ext_[a-z_]+?(?=["\x00-\x20])', b"".join(map(Path.read_bytes, STORED))
+    )
     registered = {name.encode() for name in dir(library) if name.startswith("moe_ext_")}
     assert registered and registered <= set(stored)

@@ -7,7 +7,15 @@ import reference
 from cases import COMBINE_CASES, MODES, empty_cases, random_case
 from dispatch_cases import DISPATCH_CASES
 from reference import FLOATS
-from runners import STATIC_MODES, OpcodeExecutorCache, check_combine, check_dispatch, needs_paddle_3, run, to_tensor
+from runners import (
+    STATIC_MODES,
+    OpcodeExecutorCache,
+    check_combine,
+    check_dispatch,
+    needs_paddle_3,
+    run,
+    to_tensor,
+)
 
 COMBINE = [
     *(random_case(0, 9, 3, 20, 40, dtype, mode) for dtype in FLOATS for mode in MODES),
@@ -52,7 +60,9 @@ def token_path(x, gate, capacity):
 @pytest.mark.parametrize("full_graph", [False, True])
 def test_one_compiled_function_trains_at_changing_sizes(device, full_graph):
     specs = [paddle.static.InputSpec([None, size], "float32") for size in (8, 4)]
-    compiled = paddle.jit.to_static(token_path, specs if full_graph else None, full_graph=full_graph)
+    compiled = paddle.jit.to_static(
+        token_path, specs if full_graph else None, full_graph=full_graph
+    )
     rng = np.random.default_rng(0)
     for tokens in (5, 9, 14, 3, 21, 30, 6):
         arrays = rng.random((tokens, 8), np.float32), rng.random((tokens, 4), np.float32)

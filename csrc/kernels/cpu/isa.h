@@ -35,8 +35,8 @@ struct RowLoops {
   void (*sum)(const Source* sources, int64_t count, int64_t width, RowMode mode, char* out);
   // row = +0 + factor * in, for each target.
   void (*copy)(const char* in, const Target* targets, int64_t count, int64_t width, RowMode mode);
-  // The same bits on every instruction set.
-  double (*dot)(const char* a, const char* b, int64_t width);
+  // Ignores the factor. The same bits on every instruction set.
+  double (*dot)(const char* a, const Source& b, int64_t width);
   // Makes this thread's streaming stores visible to the others.
   void (*fence)();
 };

@@ -38,4 +38,3 @@ void Fence() {}
 RowLoops PortableLoops(DType dtype) { return VisitFloat(dtype, LoopsOf{}); }
 
 }  // namespace moe_ext::cpu
-

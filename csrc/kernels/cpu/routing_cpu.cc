@@ -6,6 +6,47 @@
 #include "csrc/kernels/routing_rules.h"
 
 namespace moe_ext {
+namespace {
+
+// Up to this many keys, counting the better ones beats the mispredicted branches of a sort.
+constexpr int64_t kFewKeys = 48;
+
+// Moves at least the k best keys to the front, without a branch, and returns how many it moved.
+// Each of k groups has a best key, so at least k keys reach the worst of those.
+int64_t Shortlist(std::vector<uint64_t>& keys, int64_t k) {
+  const int64_t group = keys.size() / k;
+  uint64_t bar = ~uint64_t{0};
+  for (int64_t first = 0; first < k * group; first += group) {
+    uint64_t best = 0;
+    for (int64_t i = first; i < first + group; ++i) best = std::max(best, keys[i]);
+    bar = std::min(bar, best);
+  }
+  int64_t count = 0;
+  for (const uint64_t key : keys) {
+    keys[count] = key;
+    count += key >= bar;
+  }
+  return count;
+}
+
+void ChooseExperts(const TopKParams& p, int64_t token, std::vector<uint64_t>& keys) {
+  for (int64_t expert = 0; expert < p.experts; ++expert) keys[expert] = ChoiceKey(p, token, expert);
+  const int64_t count = Shortlist(keys, p.k);
+  uint64_t ranked[kFewKeys];
+  if (count <= kFewKeys) {
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t better = 0;
+      for (int64_t other = 0; other < count; ++other) better += keys[other] > keys[i];
+      ranked[better] = keys[i];
+    }
+  } else {
+    std::partial_sort(keys.begin(), keys.begin() + p.k, keys.begin() + count, std::greater<>());
+  }
+  for (int64_t j = 0; j < p.k; ++j)
+    StoreChoice(p, token, j, count <= kFewKeys ? ranked[j] : keys[j]);
+}
+
+}  // namespace
 
 void TopK(const CpuContext&, const TopKParams& p) {
   if (p.k == 0) return;
@@ -13,13 +54,7 @@ void TopK(const CpuContext&, const TopKParams& p) {
   constexpr int64_t kBytesPerKey = 64;  // ranking a key takes as long as moving this much
   cpu::ParallelFor(p.tokens, p.experts * kBytesPerKey, [&](int64_t begin, int64_t end) {
     std::vector<uint64_t> keys(p.experts);
-    for (int64_t token = begin; token < end; ++token) {
-      for (int64_t expert = 0; expert < p.experts; ++expert) {
-        keys[expert] = ChoiceKey(p, token, expert);
-      }
-      std::partial_sort(keys.begin(), keys.begin() + p.k, keys.end(), std::greater<>());
-      for (int64_t j = 0; j < p.k; ++j) StoreChoice(p, token, j, keys[j]);
-    }
+    for (int64_t token = begin; token < end; ++token) ChooseExperts(p, token, keys);
   });
 }
 

@@ -6,16 +6,16 @@
 
 // Loops advance by strips of this many accumulator bytes on every instruction set, which fixes the
 // order of a dot product.
-constexpr int kStripBytes = 128;
+constexpr int kStripBytes = 256;
 constexpr int kRegisters = kStripBytes / sizeof(Floats);
 // More rows than this at once would outrun the hardware prefetcher's streams.
 constexpr int64_t kRowsAtOnce = 8;
 // A longer sum keeps this many strips of partial results in L1.
-constexpr int64_t kCarryStrips = 128;
+constexpr int64_t kCarryStrips = 64;
 constexpr int64_t kPrefetchBytes = 2048;
 
 #define MOE_INLINE inline __attribute__((always_inline))
-#define MOE_UNROLL _Pragma("GCC unroll 8")
+#define MOE_UNROLL _Pragma("GCC unroll 16")
 
 template <class V>
 MOE_INLINE V LoadVector(const char* p) {
@@ -38,6 +38,18 @@ MOE_INLINE Words RoundToBFloats(Floats value) {
   const Words bits = reinterpret_cast<Words>(value);
   return value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
 }
+
+// Where to prefetch while reading a row at `at`: further along it, or early in the next one.
+struct Ahead {
+  bool wraps;
+  int64_t offset;
+
+  MOE_INLINE Ahead(int64_t at, int64_t row_bytes) {
+    offset = at + (row_bytes < kPrefetchBytes ? row_bytes : kPrefetchBytes);
+    wraps = offset >= row_bytes;
+    if (wraps) offset -= row_bytes;
+  }
+};
 
 // A run of columns, widened to the accumulator type. bfloat16 is split into even and odd columns,
 // which needs no shuffle.
@@ -72,6 +84,10 @@ struct Strip {
     MOE_UNROLL for (int line = 0; line < kBytes; line += 64) {
       __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(row) + offset + line), 0, 2);
     }
+  }
+
+  static MOE_INLINE void Prefetch(const Source& source, Ahead ahead) {
+    Prefetch(ahead.wraps ? source.next : source.row, ahead.offset);
   }
 
   // The end of a row, padded with zeros.
@@ -135,7 +151,6 @@ template <class T, bool kWeighted, bool kStreaming>
 void SumRows(const Source* sources, int64_t count, int64_t row_bytes, char* out) {
   using S = Strip<T>;
   const int64_t whole = row_bytes / S::kBytes * S::kBytes;
-  const int64_t distance = std::min(kPrefetchBytes, row_bytes);
   S carry[kCarryStrips];
   for (int64_t begin = 0; begin < whole; begin += kCarryStrips * S::kBytes) {
     const int64_t end = std::min(whole, begin + kCarryStrips * S::kBytes);
@@ -145,10 +160,9 @@ void SumRows(const Source* sources, int64_t count, int64_t row_bytes, char* out)
       for (int64_t at = begin; at < end; at += S::kBytes, ++partial) {
         S sum{};
         if (first > 0) MOE_UNROLL for (int i = 0; i < kRegisters; ++i) sum.v[i] = partial->v[i];
-        const bool wraps = at + distance >= row_bytes;
-        const int64_t ahead = at + distance - (wraps ? row_bytes : 0);
+        const Ahead ahead(at, row_bytes);
         for (int64_t i = first; i < last; ++i) {
-          S::Prefetch(wraps ? sources[i].next : sources[i].row, ahead);
+          S::Prefetch(sources[i], ahead);
           sum = sum.template Plus<kWeighted>(S::Load(sources[i].row + at), sources[i].factor);
         }
         if (last == count) {
@@ -194,12 +208,13 @@ void CopyRow(const char* in, const Target* targets, int64_t count, int64_t row_b
 }
 
 template <class T>
-double Dot(const char* a, const char* b, int64_t width) {
+double Dot(const char* a, const Source& source, int64_t width) {
   using S = Strip<T>;
+  const char* b = source.row;
   const int64_t whole = width / S::kWidth * S::kBytes;
   S sum{};
   for (int64_t at = 0; at < whole; at += S::kBytes) {
-    S::Prefetch(b, at + kPrefetchBytes);
+    S::Prefetch(source, Ahead(at, width * sizeof(T)));
     sum.AddProduct(S::Load(a + at), S::Load(b + at));
   }
   if (const int64_t tail = width * sizeof(T) - whole) {
@@ -208,7 +223,7 @@ double Dot(const char* a, const char* b, int64_t width) {
   return sum.Total();
 }
 
-#define MOE_BY_MODE(loop, mode)                                                \
+#define MOE_BY_MODE(loop, mode)                                                  \
   (mode.weighted ? (mode.streaming ? loop<T, true, true> : loop<T, true, false>) \
                  : (mode.streaming ? loop<T, false, true> : loop<T, false, false>))
 

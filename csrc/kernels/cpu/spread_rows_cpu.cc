@@ -34,6 +34,11 @@ class Spreader {
   const char* Dy(int64_t token) const {
     return static_cast<const char*>(p_.dy) + token * row_bytes_;
   }
+  // Null for an index outside x.
+  const char* X(int64_t slot) const {
+    const int64_t row = LoadIndex(slots_.index, slots_.index_dtype, slot);
+    return IsInside(row, slots_.rows) ? static_cast<const char*>(p_.x) + row * row_bytes_ : nullptr;
+  }
   char* Dx(int64_t row) const { return static_cast<char*>(p_.dx) + row * row_bytes_; }
 
   void CountReferences() {
@@ -57,11 +62,8 @@ class Spreader {
 
   void StoreDots(int64_t token) const {
     for (int64_t slot = token * slots_.k; slot < (token + 1) * slots_.k; ++slot) {
-      const int64_t row = LoadIndex(slots_.index, slots_.index_dtype, slot);
-      double dot = 0;
-      if (IsInside(row, slots_.rows)) {
-        dot = loops_.dot(Dy(token), static_cast<const char*>(p_.x) + row * row_bytes_, p_.hidden);
-      }
+      const char *row = X(slot), *next = slot + 1 < slots_.size() ? X(slot + 1) : nullptr;
+      const double dot = row ? loops_.dot(Dy(token), {row, 1, next ? next : row}, p_.hidden) : 0;
       StoreFloat(p_.dw, slots_.weight_dtype, slot, dot);
     }
   }

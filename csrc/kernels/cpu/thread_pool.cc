@@ -14,7 +14,8 @@ namespace {
 
 // Waking a thread takes about as long as moving this much.
 constexpr int64_t kMinBytesPerThread = 256 << 10;
-// Long ranges keep two threads from faulting the same huge page; short ones at the end balance load.
+// Long ranges keep two threads from faulting the same huge page; short ones at the end balance
+// load.
 constexpr int64_t kMinRangeBytes = 128 << 10;
 
 struct Job {

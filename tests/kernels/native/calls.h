@@ -60,8 +60,9 @@ class Call {
 
 inline Slots ReadSlots(const Call& call) {
   Slots s;
-  call.ReadAll("tokens k rows index index_dtype weight weight_dtype epsilon weighted", s.tokens, s.k,
-               s.rows, s.index, s.index_dtype, s.weight, s.weight_dtype, s.epsilon, s.weighted);
+  call.ReadAll("tokens k rows index index_dtype weight weight_dtype epsilon weighted", s.tokens,
+               s.k, s.rows, s.index, s.index_dtype, s.weight, s.weight_dtype, s.epsilon,
+               s.weighted);
   return s;
 }
 
@@ -89,9 +90,10 @@ void RunKernel(const Context& context, const Call& call) {
     TopK(context, p);
   } else if (call.name == "Route") {
     RouteParams p;
-    call.ReadAll("tokens k experts first_expert end_expert capacity drop_order rows_by_token layout",
-                 p.tokens, p.k, p.experts, p.first_expert, p.end_expert, p.capacity, p.drop_order,
-                 p.rows_by_token, p.layout);
+    call.ReadAll(
+        "tokens k experts first_expert end_expert capacity drop_order rows_by_token layout",
+        p.tokens, p.k, p.experts, p.first_expert, p.end_expert, p.capacity, p.drop_order,
+        p.rows_by_token, p.layout);
     call.ReadAll("expert_id expert_id_dtype weight weight_dtype kept_weight scatter_index",
                  p.expert_id, p.expert_id_dtype, p.weight, p.weight_dtype, p.kept_weight,
                  p.scatter_index);

@@ -56,8 +56,8 @@ __attribute__((noipa, no_sanitize("address", "undefined"))) void JumpTo(Fiber& t
   __builtin_longjmp(to.jump, 1);
 }
 
-__attribute__((noipa, no_sanitize("address", "undefined"))) void Switch(Fiber& from, Fiber& to,
-                                                                        ucontext_t* start = nullptr) {
+__attribute__((noipa, no_sanitize("address", "undefined"))) void Switch(
+    Fiber& from, Fiber& to, ucontext_t* start = nullptr) {
   StartSwitch(to);
   if (__builtin_setjmp(from.jump) == 0) start ? void(setcontext(start)) : JumpTo(to);
   FinishSwitch(to);

@@ -1,6 +1,7 @@
-// Force-included, this lets g++ compile and run the CUDA sources unchanged. A warp is 32 fibers that
-// take turns at each warp-level intrinsic. It finds wrong results, stray and misaligned accesses,
-// divergent intrinsics and launches on the wrong stream; it says nothing about races or speed.
+// Force-included, this lets g++ compile and run the CUDA sources unchanged. A warp is 32 fibers
+// that take turns at each warp-level intrinsic. It finds wrong results, stray and misaligned
+// accesses, divergent intrinsics and launches on the wrong stream; it says nothing about races or
+// speed.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -63,7 +64,8 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 }
 
 inline unsigned __match_any_sync(unsigned mask, uint64_t value) {
-  return shim::LanesWhere(shim::Exchange(mask, value), [=](uint64_t other) { return other == value; });
+  return shim::LanesWhere(shim::Exchange(mask, value),
+                          [=](uint64_t other) { return other == value; });
 }
 
 inline void __syncwarp() { shim::Exchange(~0u, 0); }
