@@ -13,6 +13,7 @@ import checkout  # noqa: F401
 import reference
 
 OURS = "paddle_moe_ext"
+PEER_TOLERANCE = 0.05  # some of them add in bfloat16
 MIN_ROUNDS, MAX_ROUNDS, SECONDS_EACH = 3, 21, 1.5
 
 
@@ -25,19 +26,20 @@ class Contestant:
 
 
 def _verify(inputs, contestant):
-    """Ours must match bit for bit. For a peer, returns its largest relative error."""
+    """Ours must match bit for bit. Returns the names of the results that a peer gets wrong."""
     y = contestant.forward()
     results = [y, *(contestant.backward(y) if contestant.backward else [])]
-    error = 0.0
-    for result, expected in zip(results, inputs.expected, strict=False):
+    wrong = []
+    for name, result, expected in zip(("y", "dx"), results, inputs.expected, strict=False):
         actual = contestant.fetch(result, inputs.columns)
         if contestant.exact:
             reference.assert_same_bits(actual, expected)
         actual, expected = reference.widen(actual), reference.widen(expected)
-        error = max(float(np.abs(actual - expected).max() / np.abs(expected).max()), error)
+        if not np.abs(actual - expected).max() <= PEER_TOLERANCE * np.abs(expected).max():
+            wrong.append(name)
     if contestant.exact and len(results) == 3:
         inputs.check_weight_gradient(contestant.fetch(results[2], None))
-    return error
+    return wrong
 
 
 def _one_round(machine, contestant):
@@ -59,7 +61,7 @@ def run_contest(machine, inputs, makers):
     for name, make in makers.items():
         try:
             contestant = make(inputs)
-            entries[name] = {"error": _verify(inputs, contestant)}
+            entries[name] = {"wrong": _verify(inputs, contestant)}
             peak = machine.peak_bytes(lambda c=contestant: (c.backward or id)(c.forward()))
             entries[name]["peak_mb"] = peak / 1e6
             running[name] = contestant
@@ -100,11 +102,13 @@ def _print(workload, bandwidth, entries):
     )
     for name, entry in entries.items():
         phases = [(phase, entry[phase]) for phase in ("forward", "backward") if phase in entry]
-        text = "  ".join(
-            f"{phase} {s['ms']:8.3f} ms +-{s['spread']:4.0%} {s['gbps']:7.1f} GB/s {s['times_ours']:5.1f}x"
+        text = "".join(
+            f"{phase} {s['ms']:8.3f} ms +-{s['spread']:4.0%} {s['gbps']:7.1f} GB/s "
+            f"{s['times_ours']:5.1f}x  "
             for phase, s in phases
         )
-        print(f"  {name:30}{text or 'missing: ' + entry['missing']}", flush=True)
+        notes = [f"{key}: {entry[key]}" for key in ("missing", "wrong") if entry.get(key)]
+        print(f"  {name:24}{text}", *notes, flush=True)
 
 
 def save(path, report):

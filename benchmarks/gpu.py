@@ -32,7 +32,7 @@ def query_gpu(field):
 def jobs_of(stage, scratch, rehearse):
     """Named Python command lines, with their environment, that run side by side."""
     target = "cuda-host" if rehearse else "cuda-gpu"
-    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels", "-k"]
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--slow", "tests/kernels", "-k"]
 
     def measure(name, *more):
         script = checkout.ROOT / "benchmarks/gpu_measure.py"
