@@ -25,7 +25,7 @@ class Contestant:
     exact: bool = False
 
 
-def _verify(inputs, contestant):
+def verify(inputs, contestant):
     """Ours must match bit for bit. Returns the names of the results that a peer gets wrong."""
     y = contestant.forward()
     results = [y, *(contestant.backward(y) if contestant.backward else [])]
@@ -42,7 +42,7 @@ def _verify(inputs, contestant):
     return wrong
 
 
-def _one_round(machine, contestant):
+def one_round(machine, contestant):
     y, forward = machine.time(contestant.forward)
     if contestant.backward is None:
         return {"forward": forward}
@@ -61,7 +61,7 @@ def run_contest(machine, inputs, makers):
     for name, make in makers.items():
         try:
             contestant = make(inputs)
-            entries[name] = {"wrong": _verify(inputs, contestant)}
+            entries[name] = {"wrong": verify(inputs, contestant)}
             peak = machine.peak_bytes(lambda c=contestant: (c.backward or id)(c.forward()))
             entries[name]["peak_mb"] = peak / 1e6
             running[name] = contestant
@@ -80,7 +80,7 @@ def run_contest(machine, inputs, makers):
         for name, contestant in order.sample(list(running.items()), len(running)):
             if number < MIN_ROUNDS or spent[name] < SECONDS_EACH:
                 start = time.perf_counter()
-                rounds[name].append(_one_round(machine, contestant))
+                rounds[name].append(one_round(machine, contestant))
                 spent[name] += time.perf_counter() - start
 
     bandwidth = {kind: statistics.median(p[kind] for p in probes) for kind in probes[0]}

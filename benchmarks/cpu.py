@@ -5,6 +5,7 @@ import functools
 import importlib
 import math
 import platform
+import statistics
 import timeit
 from dataclasses import replace
 from importlib import metadata
@@ -17,7 +18,7 @@ import native_build
 import paddle_contestants
 import paddle_moe_ext as ext
 from backends import Buffer, Library
-from contest import OURS, run_contest, save
+from contest import MAX_ROUNDS, OURS, one_round, run_contest, save, verify
 from cpu_machine import CpuMachine, warm_memory
 from kernel_contestant import kernels
 from reference import dtype_of, storage_of
@@ -96,14 +97,15 @@ def one_token_microseconds():
 
 def tenfold_cost(machine):
     """The time of forward and backward at ten times the tokens, over that at one time."""
-    ours, ratios = {OURS: paddle_contestants.makers()[OURS]}, {}
+    ratios = {}
     for indices in ("shuffled", "row0"):
         base = Workload(NO_WEIGHT, HEADLINE, *MODELS[HEADLINE], "float32", indices)
-        small, large = (
-            run_contest(machine, Inputs(replace(base, tokens=tokens)), ours)["results"][OURS]
-            for tokens in (820, 8200)
-        )
-        ratios[indices] = large["both"]["ms"] / small["both"]["ms"]
+        sizes = [Inputs(replace(base, tokens=tokens)) for tokens in (820, 8200)]
+        pair = [paddle_contestants.makers()[OURS](inputs) for inputs in sizes]
+        for inputs, contestant in zip(sizes, pair, strict=True):
+            verify(inputs, contestant)
+        rounds = [[one_round(machine, c)["both"] for c in pair] for _ in range(MAX_ROUNDS)]
+        ratios[indices] = statistics.median(large / small for small, large in rounds)
     return ratios
 
 

@@ -74,7 +74,7 @@ def section(name, report):
     if "one_token_us" in report:
         call, cost = report["one_token_us"], report["tenfold_cost"]
         lines.append(
-            f"A one-token call in a hot loop takes {call[OURS]:.1f} us (`relu`: {call['relu']:.1f})."
+            f"A one-token call in a hot loop takes {call[OURS]:.1f} us, `relu` {call['relu']:.1f}."
             f" Ten times the tokens takes {cost['shuffled']:.1f} times as long, or"
             f" {cost['row0']:.1f} times when every slot points at one row."
         )
