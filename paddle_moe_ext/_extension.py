@@ -45,7 +45,8 @@ BUILD_RECORD = _read_build_record()
 library: Any = importlib.import_module("._C", __package__)
 load_op_meta_info_and_register_op(library.__file__)
 
-if int(paddle.version.major) >= 3:
+_PADDLE_3 = int(paddle.version.major) >= 3
+if _PADDLE_3:
     TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, paddle.static.Variable)
     _run_custom_op = paddle._C_ops._run_custom_op
     _in_pir_mode = paddle.framework.in_pir_mode
@@ -62,7 +63,8 @@ def graph_op(function: _Function) -> _Function:
     marker = getattr(paddle.jit, "marker", None)
     if marker is not None:
         return cast(_Function, marker.unified(function))
-    # Older SOT cannot hold a custom op in a graph, and runs this between two graphs.
+    if _PADDLE_3:  # Paddle 2's SOT cannot hold a custom op, and must run it between two graphs
+        importlib.import_module("paddle.jit.sot.utils.utils").paddle_api_list.append(function)
     return cast(_Function, paddle.jit.not_to_static(function))
 
 
