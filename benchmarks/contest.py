@@ -55,7 +55,7 @@ def _summary(seconds, traffic):
     return {"ms": median * 1e3, "spread": (high - low) / median, "gbps": traffic / median / 1e9}
 
 
-def run_contest(machine, inputs, makers):
+def run_contest(machine, inputs, makers, max_rounds=MAX_ROUNDS):
     """`machine` has time(call), peak_bytes(call) and bandwidth(); a maker builds a Contestant."""
     entries, running = {}, {}
     for name, make in makers.items():
@@ -74,7 +74,7 @@ def run_contest(machine, inputs, makers):
     rounds, spent = {name: [] for name in running}, dict.fromkeys(running, 0.0)
     probes = []  # in turns with the contestants, as a shared machine's bandwidth drifts
     order = random.Random(0)
-    for number in range(MAX_ROUNDS):
+    for number in range(max_rounds):
         probes.append(machine.bandwidth())
         # Shuffled, as each inherits the heap and the caches from the one before.
         for name, contestant in order.sample(list(running.items()), len(running)):

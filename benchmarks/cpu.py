@@ -114,6 +114,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--only", default="", help="run the workloads whose title has these words")
     parser.add_argument("--elements", type=int, default=MAX_ELEMENTS, help="cut S to fit x in this")
+    parser.add_argument("--rounds", type=int, default=MAX_ROUNDS, help="at most; 2 or more")
     parser.add_argument("--output", type=Path, help="default: results/cpu.json, for a whole run")
     options = parser.parse_args()
     paddle.set_device("cpu")
@@ -126,7 +127,8 @@ def main():
     for number, workload in enumerate(chosen, start=1):
         print(f"[{number}/{len(chosen)}] ", end="")
         inputs = Inputs(workload.cut_to(options.elements))
-        cases.append(run_contest(machine, inputs, makers_for(workload, options.threads)))
+        makers = makers_for(workload, options.threads)
+        cases.append(run_contest(machine, inputs, makers, options.rounds))
     installed = {dist.name: dist.version for dist in metadata.distributions()}
     report = {
         "command": "python benchmarks/cpu.py",

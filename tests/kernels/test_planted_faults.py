@@ -21,7 +21,7 @@ from tools import require
             "Slot(slots, first, end)",
             "Slot(slots, first, end + 1)",
         ),
-        ("cpu", "cpu/gather_rows_cpu.cc", "slot.row * row_bytes,", "slot.row * row_bytes + 4,"),
+        ("cpu", "cpu/gather_rows_cpu.cc", "+ offset,", "+ offset + 4,"),
     ],
 )
 def test_out_of_bounds_read_is_caught(tmp_path, target, file, right, wrong):

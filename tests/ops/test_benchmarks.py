@@ -22,7 +22,7 @@ def results_of(script, tmp_path, *arguments):
 
 def test_cpu(tmp_path):
     only = "--only=Mixtral-8x7B float32 grouped"
-    for results in results_of("cpu.py", tmp_path, only, "--elements=100000"):
+    for results in results_of("cpu.py", tmp_path, only, "--elements=100000", "--rounds=2"):
         assert results["Paddle gather"]["wrong"] == []
 
 

@@ -12,7 +12,7 @@ constexpr int kRegisters = kStripBytes / sizeof(Floats);
 constexpr int64_t kRowsAtOnce = 8;
 // A longer sum keeps this many strips of partial results in L1.
 constexpr int64_t kCarryStrips = 64;
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPrefetchBytes = 1024;
 
 #define MOE_INLINE inline __attribute__((always_inline))
 #define MOE_UNROLL _Pragma("GCC unroll 16")
@@ -82,7 +82,7 @@ struct Strip {
   // `offset` may lead past the end of an allocation: a prefetch never faults.
   static MOE_INLINE void Prefetch(const char* row, int64_t offset) {
     MOE_UNROLL for (int line = 0; line < kBytes; line += 64) {
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(row) + offset + line), 0, 2);
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(row) + offset + line));
     }
   }
 
