@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import zlib  # noqa: F401 - before Paddle, as docs/install.md explains
 from pathlib import Path
 
 import paddle

@@ -1,5 +1,8 @@
 """Operators that move tokens in Mixture-of-Experts models, for PaddlePaddle."""
 
+# Paddle 2.6 exports part of another zlib. If the system's is loaded later, it crashes on first use.
+import zlib as _zlib  # noqa: F401
+
 from . import _default_threads  # noqa: F401 - first, before Paddle changes the environment
 from .functional import (
     moe_combine,

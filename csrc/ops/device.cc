@@ -95,14 +95,19 @@ Device::~Device() {
 Tensor Device::Empty(const MetaTensor& meta) const {
   const phi::DataType dtype = DTypeNamed(meta.dtype);
   const int64_t bytes = Bytes(meta);
-  if (bytes == 0) {
-    // Paddle 2.6 rejects an output without an allocation.
-    Tensor tensor = paddle::experimental::empty({1}, dtype, place_);
-    static_cast<phi::DenseTensor*>(tensor.impl().get())->Resize(phi::make_ddim(meta.shape));
-    return tensor;
+  const bool on_huge_pages = !on_gpu() && bytes >= 2 * kHugePageBytes;
+  if (bytes > 0 && !on_huge_pages) return paddle::experimental::empty(meta.shape, dtype, place_);
+
+  // Only Paddle may construct a DenseTensor, whose size depends on Paddle's own build flags. An
+  // empty output keeps the one element, because Paddle 2.6 rejects one without an allocation.
+  Tensor tensor = paddle::experimental::empty({1}, dtype, place_);
+  auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
+  dense.Resize(phi::make_ddim(meta.shape));
+  if (on_huge_pages) {
+    HugePageAllocator allocator;
+    dense.AllocateFrom(&allocator, dtype);
   }
-  if (!on_gpu() && bytes >= 2 * kHugePageBytes) return EmptyOnHugePages(meta.shape, dtype, bytes);
-  return paddle::experimental::empty(meta.shape, dtype, place_);
+  return tensor;
 }
 
 Tensor Device::Zeros(const MetaTensor& meta) const {

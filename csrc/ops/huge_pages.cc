@@ -19,15 +19,13 @@ int64_t RoundUp(int64_t bytes) { return CeilDiv(bytes, kHugePageBytes) * kHugePa
 
 }  // namespace
 
-Tensor EmptyOnHugePages(const Shape& shape, phi::DataType dtype, int64_t bytes) {
+phi::Allocator::AllocationPtr HugePageAllocator::Allocate(size_t bytes) {
   // Unaligned ends would stay on small pages, which fault over ten times more slowly.
   const Tensor block = paddle::experimental::empty({RoundUp(bytes) + kHugePageBytes},
                                                    phi::DataType::UINT8, phi::CPUPlace());
   void* data = reinterpret_cast<void*>(RoundUp(reinterpret_cast<intptr_t>(RawData(block))));
   madvise(data, RoundUp(bytes), MADV_HUGEPAGE);  // only advice
-  return Tensor(
-      std::make_shared<phi::DenseTensor>(std::make_shared<Window>(block, data, bytes),
-                                         phi::DenseTensorMeta(dtype, phi::make_ddim(shape))));
+  return {new Window(block, data, bytes), std::default_delete<phi::Allocation>()};
 }
 
 }  // namespace moe_ext

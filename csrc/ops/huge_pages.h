@@ -7,7 +7,9 @@ namespace moe_ext {
 
 constexpr int64_t kHugePageBytes = 2 << 20;
 
-// A tensor from Paddle's allocator that lies wholly on huge pages, if the system grants them.
-Tensor EmptyOnHugePages(const Shape& shape, phi::DataType dtype, int64_t bytes);
+// Takes memory from Paddle's allocator that lies wholly on huge pages, if the system grants them.
+struct HugePageAllocator : phi::Allocator {
+  AllocationPtr Allocate(size_t bytes) override;
+};
 
 }  // namespace moe_ext

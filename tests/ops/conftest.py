@@ -8,6 +8,8 @@ import paddle
 
 import paddle_moe_ext as ext
 
+paddle.disable_signal_handler()  # it allocates, and so can turn a crash into a deadlock
+
 DEVICES = ["cpu", *(["gpu"] if paddle.device.cuda.device_count() else [])]
 
 

@@ -1,4 +1,4 @@
-"""Backward does not keep x, and offsets are 64-bit."""
+"""Backward does not keep x, outputs are allocated soundly, and offsets are 64-bit."""
 
 import time
 from pathlib import Path
@@ -9,7 +9,7 @@ import pytest
 
 import paddle_moe_ext as ext
 from reference import assert_same_bits, cast
-from runners import to_tensor
+from runners import run_python, to_tensor
 
 ROWS, HIDDEN = 8192, 4096
 X_BYTES = ROWS * HIDDEN * 4
@@ -65,6 +65,24 @@ def test_x_is_freed_after_forward(static, op, train_weights, keeps_x):
     assert (resident_bytes() - before >= X_BYTES / 2) == keeps_x
     y.backward(paddle.ones_like(y))
     assert source.grad[:5, 0].tolist() == [2, 2, 2, 2, 0]
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 1025], ids=["empty", "small", "on huge pages"])
+def test_outputs_leave_the_heap_intact(tokens):
+    code = f"""
+import paddle, paddle_moe_ext as ext
+y = ext.moe_combine_no_weight(paddle.ones([1, 1024]), paddle.zeros([{tokens}, 2], "int32"))
+total = y.numpy().sum()
+del y
+print(int(total))"""
+    checked_heap = {"LD_PRELOAD": "libc_malloc_debug.so.0", "MALLOC_CHECK_": "3"}
+    assert int(run_python("-c", code, timeout=60, **checked_heap)) == tokens * 2048
+
+
+def test_large_outputs_start_on_a_huge_page():
+    y = ext.moe_combine_no_weight(paddle.ones([1, 1024]), paddle.zeros([1025, 1], "int32"))
+    assert y.data_ptr() % 2**21 == 0
+    assert y.is_contiguous()
 
 
 # The last row starts at element 2^32. Pages that are never touched cost nothing.
