@@ -83,6 +83,19 @@ def run_op(op: str, *arguments: Any) -> Sequence[paddle.Tensor]:
     return _append_to_program(op, inputs, attributes, inferred.outputs)
 
 
+def trainable_together(*tensors: paddle.Tensor) -> Sequence[paddle.Tensor]:
+    """For an op whose backward returns a gradient for each of `tensors`.
+
+    A Paddle 2 program fails to build if only some are wanted, so the rest get trainable copies.
+    """
+    if paddle.in_dynamic_mode() or _in_pir_mode() or all(t.stop_gradient for t in tensors):
+        return tensors
+    inputs = [paddle.assign(tensor) if tensor.stop_gradient else tensor for tensor in tensors]
+    for tensor in inputs:
+        tensor.stop_gradient = False
+    return inputs
+
+
 def _meta_of(tensor: paddle.Tensor | None) -> Any:
     if tensor is None:
         return library.MetaTensor([], "")

@@ -36,6 +36,17 @@ def partial_dispatch(x, weights, index):
     return ext.moe_gate_dispatch_partial_nosoftmaxtopk(x, *slots, 1, 4, 2, True, 0, 2, False)[0]
 
 
+class OnIntermediate(paddle.nn.Layer):
+    """Gives `op` an x that nothing else holds."""
+
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
+
+    def forward(self, source, weights, index):
+        return self.op(paddle.scale(source, 2.0), weights, index)
+
+
 @pytest.mark.parametrize("static", [False, True], ids=["dygraph", "static"])
 @pytest.mark.parametrize(
     "op, train_weights, keeps_x",
@@ -48,9 +59,7 @@ def partial_dispatch(x, weights, index):
     ],
 )
 def test_x_is_freed_after_forward(static, op, train_weights, keeps_x):
-    def model(source, weights, index):
-        return op(paddle.scale(source, 2.0), weights, index)
-
+    model = OnIntermediate(op)
     if static:
         model = paddle.jit.to_static(model, full_graph=True)
     source, weights = paddle.ones([ROWS, HIDDEN]), paddle.ones([2, 2])

@@ -12,6 +12,7 @@ from runners import (
     OpcodeExecutorCache,
     check_combine,
     check_dispatch,
+    dispatch_of,
     needs_paddle_3,
     run,
     to_tensor,
@@ -47,6 +48,18 @@ def test_dispatch(device, mode, case):
 def test_one_gradient_alone(device, mode, trainable):
     case = random_case(0, 9, 3, 20, 40, "float32", "weighted")
     call = ext.moe_combine, (case.x, case.weight, case.index), [trainable], [case.dy]
+    reference.assert_same_bits(run(mode, *call)[1][0], run("dygraph", *call)[1][0])
+
+
+@pytest.mark.parametrize("mode", STATIC_MODES)
+@pytest.mark.parametrize("trainable", [0, 1])
+@pytest.mark.parametrize("seeded_outputs", [1, 2])
+@pytest.mark.parametrize("partial", [False, True])
+@pytest.mark.parametrize("size", ["-S70-", "-S0-"])
+def test_one_dispatch_gradient_alone(device, mode, trainable, seeded_outputs, partial, size):
+    case = next(case for case in DISPATCH if case.partial == partial and size in case.name)
+    seeds = case.output_gradients()[:seeded_outputs]
+    call = dispatch_of(case), case.arguments, [trainable], seeds
     reference.assert_same_bits(run(mode, *call)[1][0], run("dygraph", *call)[1][0])
 
 
