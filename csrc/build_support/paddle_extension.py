@@ -7,6 +7,7 @@ fails the link.
 
 import json
 import os
+import shutil
 import sys
 import zlib  # noqa: F401 - before Paddle 2.6, which exports part of another zlib
 
@@ -21,6 +22,12 @@ from setuptools.command.build_ext import build_ext
 
 class BuildExtension(cpp_extension.BuildExtension):
     run = build_ext.run  # Paddle's adds a stub module and renames the library
+
+    def build_extension(self, extension: setuptools.Extension) -> None:
+        # Paddle puts ccache before the C compiler only, and setuptools has another for C++.
+        if shutil.which("ccache") and hasattr(self.compiler, "compiler_so_cxx"):
+            self.compiler.compiler_so_cxx.insert(0, "ccache")
+        super().build_extension(extension)
 
 
 extension = cpp_extension.CppExtension(**json.loads(sys.argv[1]))
