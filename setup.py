@@ -44,6 +44,7 @@ setuptools.setup(
     install_requires=[
         *([] if "sdist" in sys.argv else choose().dependencies),
         "numpy",
+        "safetensors",
         "setuptools",  # Paddle's op loader imports it
     ],
 )
