@@ -5,10 +5,10 @@ from paddle import Tensor
 
 from .. import _arguments, _autocast
 from .._call import call, graph_op
+from ..weights.interface import PerExpert, Weight, multiply, shape_of
 from .moe_combine import moe_combine
 from .moe_combine_no_weight import moe_combine_no_weight
 from .moe_dispatch import moe_dispatch
-from .moe_grouped_matmul import PerExpert, Weight, count_experts, project
 
 
 def moe_experts(
@@ -57,16 +57,16 @@ def moe_experts(
         >>> list(moe_experts(x, expert_id, weights, gate_up, down).shape)
         [5, 16]
     """
-    experts = count_experts(gate_up, "gate_up")
+    experts = shape_of(gate_up, "gate_up")[0]
     weighs_inside = down_bias is None
     rows, index, counts, row_weights = _dispatch(x, expert_id, weights, experts, weighs_inside)
-    hidden = project(rows, gate_up, counts, gate_up_bias, "gate_up")
+    hidden = multiply(gate_up, rows, counts, gate_up_bias, "gate_up")
     del rows  # as large as the experts' output, which can take its memory
     if activation is None:
         hidden = _swiglu(hidden, row_weights)
     else:
         hidden = _weigh(activation(hidden), row_weights, hidden)
-    outputs = project(hidden, down, counts, down_bias, "down")
+    outputs = multiply(down, hidden, counts, down_bias, "down")
     return _combine(outputs, index, None if weighs_inside else weights, addend, x)
 
 

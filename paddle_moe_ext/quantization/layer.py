@@ -10,6 +10,7 @@ from paddle.base.data_feeder import convert_dtype
 
 from .. import _arguments
 from .._call import call, graph_op
+from ..weights import PackedWeight
 from ._format import VERSION, PackedExpert, resolve_group_size, values_per_word
 from ._gptq import read_gptq
 from ._sources import Array
@@ -18,7 +19,7 @@ from ._state import CheckedBuffer
 Stack: TypeAlias = Array | Sequence[Array]
 
 
-class QuantizedExperts(paddle.nn.Layer):
+class QuantizedExperts(PackedWeight, paddle.nn.Layer):
     """Expert weights ``[E, K, M]`` in 4 or 8 bits, for ``moe_grouped_matmul`` and ``moe_experts``.
 
     A weight is ``(q - z) * s``, with a scale ``s`` and a zero point ``z`` for each ``group_size``
@@ -45,6 +46,7 @@ class QuantizedExperts(paddle.nn.Layer):
             raise ValueError(f"shape must be three positive sizes [E, K, M], but is {self.shape}")
         experts, inner, columns = self.shape
         self.bits = _arguments.integer("bits", bits)
+        self.format = f"int{self.bits}"
         group_size = _arguments.integer("group_size", group_size)
         self.group_size = resolve_group_size("the weight", inner, self.bits, group_size)
 

@@ -101,7 +101,7 @@ def test_bad_arguments(changes, error, message):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("bits", 2, "bits must be 4 or 8"),
+        ("format", "int2", "must be"),
         ("words", np.zeros((2, 3, 8), np.int32), "2 groups of scale_bits must evenly divide the 3"),
         ("words", np.zeros((2, 2, 8), np.float32), "words must have dtype int32"),
         ("scale_bits", np.zeros((2, 2, 4), np.int32), "scale_bits must have shape"),

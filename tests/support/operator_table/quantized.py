@@ -2,7 +2,7 @@ import numpy as np
 import paddle
 
 import paddle_moe_ext as ext
-from paddle_moe_ext.functional.moe_grouped_matmul import quantized_matmul
+from paddle_moe_ext.weights.packed import quantized_matmul
 from support.operator_table import Row, quarters
 from support.operator_table.experts import COUNTS, grouped_matmul
 from support.quantized_cases import QuantizedCase

@@ -1,0 +1,120 @@
+"""Low-rank updates of frozen experts."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .. import _arguments
+from .._call import call, graph_op
+from . import plain
+from .interface import ExpertWeight, PerExpert, Weight, expand, multiply, shape_of
+
+
+class LowRankUpdate(ExpertWeight):
+    """``base[e] + scale * a[e] @ b[e]``, multiplied factor by factor. It owns no tensor."""
+
+    def __init__(self, base: Weight, a: PerExpert, b: PerExpert, scale: float) -> None:
+        self.base, self.a, self.b, self.scale = base, a, b, scale
+        self.shape = shape_of(base, "base")
+
+    def multiply(self, rows: Tensor, counts: Tensor, bias: PerExpert | None, role: str) -> Tensor:
+        y = multiply(self.base, rows, counts, bias, role)
+        return _updated(
+            y, rows, counts, plain.unwrapped(self.a), plain.unwrapped(self.b), self.scale
+        )
+
+    def expand(self, dtype: Any) -> Tensor:
+        wide = "float64" if "float64" in str(dtype) else "float32"
+        update = paddle.bmm(expand(self.a, wide), expand(self.b, wide) * self.scale)
+        return (expand(self.base, wide) + update).astype(dtype)
+
+
+@graph_op
+def _updated(y: Tensor, rows: Tensor, counts: Tensor, a: Any, b: Any, scale: float) -> Tensor:
+    # CPU Paddle can neither scale nor add 16-bit floats: b is scaled wide, and a combine adds.
+    wide = "float64" if "float64" in str(y.dtype).lower() else "float32"
+    a, b = expand(a, y.dtype), (expand(b, wide) * scale).astype(y.dtype)
+    update = multiply(b, multiply(a, rows, counts), counts)
+    slots = {"scatter_index": plain.own_rows(y), "epsilon": 0.0}
+    return call("moe_combine_no_weight", x=update, addend=y, **slots)[0]
+
+
+class LoRAExperts(LowRankUpdate, paddle.nn.Layer):
+    """A trainable update of frozen experts: ``base[e] + (alpha / rank) * a[e] @ b[e]``.
+
+    It stands wherever a weight does. The parameters ``a [E, K, rank]`` and ``b [E, rank, M]`` are
+    float32, and ``b`` starts at zero. No ``[E, K, M]`` tensor is formed, forward or backward.
+
+    Args:
+        base: Any weight, quantised too. It is shared and not copied, and gets no gradient from
+            here. The state dict holds it as ``base``.
+        rank: The update's inner size.
+        alpha: Scales the update; ``rank`` by default.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_moe_ext import quantize_experts
+        >>> down = LoRAExperts(quantize_experts(paddle.randn([4, 128, 32])), rank=8)
+        >>> [list(parameter.shape) for parameter in down.parameters()]
+        [[4, 128, 8], [4, 8, 32]]
+    """
+
+    def __init__(self, base: Weight, rank: int, alpha: float | None = None) -> None:
+        paddle.nn.Layer.__init__(self)
+        self.rank = _arguments.integer("rank", rank)
+        if self.rank < 1:
+            raise ValueError(f"rank must be at least 1, but is {rank}")
+        self.alpha = self.rank if alpha is None else _arguments.real("alpha", alpha)
+        self.scale = self.alpha / self.rank
+        self.shape = shape_of(base, "base")
+        if len(self.shape) != 3:
+            raise ValueError(f"base must have shape [E, K, M], but has {self.shape}")
+        self._hold_frozen(plain.unwrapped(base))
+
+        experts, inner, columns = self.shape
+        bound = max(inner, 1) ** -0.5
+        self.a = self._parameter(
+            [experts, inner, rank], paddle.nn.initializer.Uniform(-bound, bound)
+        )
+        self.b = self._parameter([experts, rank, columns], paddle.nn.initializer.Constant(0))
+
+    def _parameter(self, shape: list[int], start: Any) -> Tensor:
+        return self.create_parameter(shape, dtype="float32", default_initializer=start)
+
+    def _hold_frozen(self, base: Any) -> None:
+        if isinstance(base, paddle.nn.Layer):
+            for parameter in base.parameters():
+                parameter.stop_gradient = True
+            self.base = base
+        elif isinstance(base, (list, tuple)):
+            self.base = _FrozenList(_arguments.tensor_list("base", base))
+        else:
+            self.register_buffer("base", _arguments.tensor("base", base).detach())
+
+    def merge(self) -> Tensor:
+        """The updated weights ``[E, K, M]``: in the dtype of a float base, and else in float32."""
+        with paddle.no_grad():
+            return self.expand(getattr(self.base, "dtype", "float32"))
+
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}, rank={self.rank}, alpha={self.alpha}"
+
+
+class _FrozenList(ExpertWeight, paddle.nn.Layer):
+    """A list of matrices as buffers, which the state dict holds by their positions."""
+
+    def __init__(self, matrices: list[Tensor]) -> None:
+        super().__init__()
+        self.shape, self.dtype = shape_of(matrices, "base"), matrices[0].dtype
+        for expert, matrix in enumerate(matrices):
+            self.register_buffer(str(expert), matrix.detach())
+
+    def _matrices(self) -> list[Tensor]:
+        return [getattr(self, str(expert)) for expert in range(self.shape[0])]
+
+    def multiply(self, rows: Tensor, counts: Tensor, bias: PerExpert | None, role: str) -> Tensor:
+        return multiply(self._matrices(), rows, counts, bias, role)
+
+    def expand(self, dtype: Any) -> Tensor:
+        return expand(self._matrices(), dtype)
