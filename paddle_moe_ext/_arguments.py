@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 
 from ._library import PADDLE_3
+from ._paddle_private import holds_data
 
 TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, *([paddle.pir.Value] if PADDLE_3 else []))
 
@@ -19,7 +20,7 @@ def _wrong_type(name: str, expected: str, value: Any) -> TypeError:
 
 def tensor(name: str, value: Any) -> paddle.Tensor:
     if isinstance(value, paddle.Tensor):
-        if not (value._is_initialized() or 0 in value.shape or value.is_dist()):
+        if not (holds_data(value) or 0 in value.shape or value.is_dist()):
             raise ValueError(f"{name} holds no data; it may have been cleared")
     elif not isinstance(value, TENSOR_TYPES):
         raise _wrong_type(name, "a paddle.Tensor", value)

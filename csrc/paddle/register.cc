@@ -52,6 +52,7 @@ void Register(const Operator& op, const Variant& variant, int order) {
   if (ops.size() == kMaxOps) throw std::length_error("raise kMaxOps in register.cc");
   const Schema& schema =
       ops.emplace_back(RegisteredOp{{op.signature, variant, order}, op.bodies[order]}).schema;
+  if (*variant.name == '\0') return;
   std::vector<std::string> inputs, outputs, attributes;
   for (Key key : schema.inputs) inputs.push_back(NameOf(key));
   for (Key key : schema.outputs) {

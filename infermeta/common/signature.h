@@ -98,7 +98,8 @@ struct Attribute : AnyAttribute {
 // One registered op. A call takes the variant that has the inputs given and, of those, the first
 // with the fewest trainable inputs that will do. So list the most general one first.
 struct Variant {
-  const char* name;  // part of the stored format
+  // Part of the stored format. If "", Paddle is not told of it: it runs in dygraph without a graph.
+  const char* name;
   Keys inputs;
   Keys outputs;    // the private ones last
   Keys trainable;  // the inputs that get a gradient, in the order of `inputs`; others are detached

@@ -3,8 +3,8 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from .. import _arguments, _autocast
-from .._call import call, graph_op
+from .. import _arguments
+from .._call import autocast, call, graph_op
 from ..weights.interface import PerExpert, Weight, multiply, shape_of
 from .moe_combine import moe_combine
 from .moe_combine_no_weight import moe_combine_no_weight
@@ -75,7 +75,7 @@ def _dispatch(
     x: Tensor, expert_id: Tensor, weights: Tensor, experts: int, weighs_inside: bool
 ) -> tuple[Tensor, ...]:
     _arguments.tensor("weights", weights)
-    x = _autocast.cast(x, _autocast.matmul_dtype(_arguments.tensor("x", x)))
+    x = autocast.cast(x, autocast.matmul_dtype(_arguments.tensor("x", x)))
     return tuple(moe_dispatch(x, expert_id, experts, weights if weighs_inside else None))
 
 
@@ -104,8 +104,8 @@ def _combine(
     columns, hidden = outputs.shape[-1], x.shape[-1]
     if min(columns, hidden) >= 0 and columns != hidden:
         raise ValueError(f"down must have H = {hidden} columns, like x, but has {columns}")
-    if addend is not None and _autocast.matmul_dtype(x) is not None:
-        addend = _autocast.cast(_arguments.tensor("addend", addend), outputs.dtype)
+    if addend is not None and autocast.matmul_dtype(x) is not None:
+        addend = autocast.cast(_arguments.tensor("addend", addend), outputs.dtype)
     if weights is None:
         return moe_combine_no_weight(outputs, index, addend=addend)
     return moe_combine(outputs, weights, index, addend=addend)

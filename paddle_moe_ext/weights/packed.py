@@ -6,8 +6,8 @@ import paddle
 from paddle import Tensor
 from paddle.base.data_feeder import convert_dtype
 
-from .. import _arguments, _autocast
-from .._call import call, graph_op
+from .. import _arguments
+from .._call import autocast, call, graph_op
 from .interface import ExpertWeight, PerExpert
 from .plain import call_as, int64_counts, tensors_of
 
@@ -39,15 +39,15 @@ def _expand(packed: list[Tensor], format: str, dtype: Any) -> Tensor:
 def quantized_matmul(
     rows: Tensor, packed: list[Tensor], bits: int, counts: Tensor, bias: PerExpert | None, role: str
 ) -> Tensor:
-    dtype = _autocast.matmul_dtype(_arguments.tensor("rows", rows))
+    dtype = autocast.matmul_dtype(_arguments.tensor("rows", rows))
     if bias is not None:
         biases, listed = tensors_of(f"{role}_bias" if role else "bias", bias)
-        bias = _autocast.cast(paddle.stack(biases) if listed else biases[0], dtype)
+        bias = autocast.cast(paddle.stack(biases) if listed else biases[0], dtype)
     words, scale_bits, zero_points = packed
     return call_as(
         role,
         "quantized_matmul",
-        rows=_autocast.cast(rows, dtype),
+        rows=autocast.cast(rows, dtype),
         bias=bias,
         words=words,
         scale_bits=scale_bits,

@@ -5,8 +5,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _arguments, _autocast
-from .._call import call, graph_op
+from .. import _arguments
+from .._call import autocast, call, graph_op
 
 
 def unwrapped(value: Any) -> Any:
@@ -38,8 +38,8 @@ def multiply(rows: Tensor, weight: Any, counts: Tensor, bias: Any, role: str) ->
     bias_name = f"{role}_bias" if role else "bias"
     biases, listed_biases = tensors_of(bias_name, bias, optional=True)
     operands = [_arguments.tensor("rows", rows), *weights, *biases]
-    if (dtype := _autocast.matmul_dtype(rows)) is not None:
-        operands = [_autocast.cast(operand, dtype) for operand in operands]
+    if (dtype := autocast.matmul_dtype(rows)) is not None:
+        operands = [autocast.cast(operand, dtype) for operand in operands]
     shared = {
         "counts": int64_counts(counts),
         "listed_weights": listed_weights,

@@ -6,7 +6,8 @@ import pytest
 from paddle.base.framework import EagerParamBase
 from paddle.static import InputSpec
 
-from paddle_moe_ext import _autocast, moe_experts, moe_grouped_matmul
+from paddle_moe_ext import moe_experts, moe_grouped_matmul
+from paddle_moe_ext._call import autocast
 from support import expert_reference, runners
 from support.expert_reference import ROUNDING, exact
 from support.reference import FLOATS, cast, widen
@@ -143,7 +144,7 @@ def test_auto_cast_decides_the_dtype_as_for_matmul(device):
 
 def test_under_auto_cast_parameters_keep_their_dtype(monkeypatch):
     """Paddle casts nothing on a CPU, so its answer is replaced by a GPU's."""
-    monkeypatch.setattr(_autocast, "matmul_dtype", lambda _: paddle.float16)
+    monkeypatch.setattr(autocast, "matmul_dtype", lambda _: paddle.float16)
     *inputs, dy = random_inputs(9, "float16")
     inputs = list(map(widen, inputs))  # so that each cast is exact: Paddle 2.6 truncates
 

@@ -1,33 +1,25 @@
 """Runs an op in dygraph through Paddle, which records it for backward."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from ._library import PADDLE_3, library
-from ._operators import Variant
+from .._library import PADDLE_3, library
+from .._paddle_private import backward_option, run_custom_op
+from .operators import Variant
 
 
 def run(variant: Variant, inputs: list[Any], attributes: list[Any]) -> list[Tensor]:
     if not PADDLE_3:  # it crashes when saved_tensors_hooks meets an absent input
         inputs = fill_absent(inputs)
-    return list(paddle.base.core.eager._run_custom_op(variant.name, *inputs, *attributes))
+    return run_custom_op(variant.name, *inputs, *attributes)
 
 
 def fill_absent(inputs: list[Any]) -> list[Any]:
     """Replaces None with the tensor that the ops take for it."""
     return [paddle.empty(library.absent_shape, "bool") if x is None else x for x in inputs]
-
-
-def backward_option(name: str) -> bool:
-    """An argument of the grad or backward call that is running, for a function that Paddle calls.
-
-    Neither ops nor hooks are told these, so they are read from the frame of that call.
-    """
-    return bool(sys._getframe(2).f_locals.get(name))
 
 
 class _LastOrder(paddle.autograd.PyLayer):

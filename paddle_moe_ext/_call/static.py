@@ -8,11 +8,11 @@ from paddle import Tensor
 from paddle.base.dygraph.base import in_to_static_mode
 from paddle.base.layer_helper import LayerHelper
 
-from ._arguments import each
-from ._dygraph import fill_absent
-from ._library import PADDLE_3
-from ._operators import Variant
-from ._static_second_order import refuse_second_order
+from .._arguments import each
+from .._library import PADDLE_3
+from .._paddle_private import refuse_static_second_order, run_custom_op
+from .dygraph import fill_absent
+from .operators import Variant
 
 _call_numbers = itertools.count()
 
@@ -55,9 +55,9 @@ def _append_to_ir(variant: Variant, inputs: list[Any], attributes: list[Any]) ->
         if any(port.kind == "list" for port in variant.inputs):
             raise NotImplementedError(f"{variant.name} takes no distributed tensors in a graph")
         inputs = fill_absent(inputs)
-    refuse_second_order()
+    refuse_static_second_order()
     inputs = [each(x, _shielded) if isinstance(x, list) else x for x in inputs]
-    outputs = list(paddle._C_ops._run_custom_op(variant.name, *inputs, *attributes))
+    outputs = run_custom_op(variant.name, *inputs, *attributes)
     if any(-1 in output.shape for output in outputs):
         # Paddle's symbolic shape pass gives ops with equal input shapes and attributes the same
         # output sizes, also where those depend on the data.

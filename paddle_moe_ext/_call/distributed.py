@@ -5,9 +5,10 @@ from typing import Any
 import paddle.distributed as dist
 from paddle import Tensor
 
-from . import _dygraph
-from ._arguments import each
-from ._operators import Variant
+from .._arguments import each
+from .._paddle_private import backward_option
+from . import dygraph
+from .operators import Variant
 
 
 def run(
@@ -17,7 +18,7 @@ def run(
     may_be_unused = sum(port.kind == "output" for port in variant.outputs) > 1
     sharded = variant.sharded and not (may_be_unused and recorded)
     if sharded:  # it also crashes on an absent input
-        outputs = _dygraph.run(variant, _dygraph.fill_absent(inputs), attributes)
+        outputs = dygraph.run(variant, dygraph.fill_absent(inputs), attributes)
     else:
         outputs = _run_replicated(variant, inputs, attributes, mesh)
     for port, output in zip(variant.outputs, outputs, strict=True):
@@ -36,7 +37,7 @@ def _guard_backward(output: Tensor, sharded: bool) -> None:
 
     def hook(dy: Tensor | None) -> Tensor | None:
         nonlocal freed
-        if _dygraph.backward_option("create_graph"):
+        if backward_option("create_graph"):
             raise NotImplementedError("there are no second-order gradients of distributed tensors")
         if not sharded:
             return dy
@@ -44,7 +45,7 @@ def _guard_backward(output: Tensor, sharded: bool) -> None:
             raise RuntimeError(
                 "backward has already run here; pass retain_graph=True the first time"
             )
-        freed = not _dygraph.backward_option("retain_graph")
+        freed = not backward_option("retain_graph")
         if dy is None:
             raise ValueError("the gradient of a distributed result must be a tensor, but is None")
         # Placed otherwise, it would make Paddle gather an empty tensor, which crashes gloo. From a
@@ -65,5 +66,5 @@ def _run_replicated(
             return tensor
         return api.dtensor_to_local(_replicate(tensor), mesh, replicated)
 
-    outputs = _dygraph.run(variant, [each(value, whole) for value in inputs], attributes)
+    outputs = dygraph.run(variant, [each(value, whole) for value in inputs], attributes)
     return [api.dtensor_from_local(output, mesh, replicated) for output in outputs]

@@ -5,11 +5,12 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from .._paddle_private import amp_is_on
+
 
 def matmul_dtype(like: Tensor) -> Any:
     """The dtype in which ``paddle.amp.auto_cast`` would run a matmul now; None outside it."""
-    tracer = paddle.base.framework._dygraph_tracer()
-    if tracer is None or tracer._amp_level == paddle.base.core.AmpLevel.O0:
+    if not amp_is_on():
         return None
     one = paddle.ones([1, 1], like.dtype)  # asking an op honours the level and both custom lists
     return paddle.matmul(one, one).dtype

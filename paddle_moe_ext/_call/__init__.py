@@ -5,9 +5,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from . import _arguments, _distributed, _dygraph, _static
-from ._operators import OPERATORS, Variant
-from ._tracing import graph_op
+from .. import _arguments
+from .._paddle_private import graph_op
+from . import distributed, dygraph, static
+from .operators import OPERATORS, Variant
 
 __all__ = ["call", "graph_op"]
 
@@ -36,7 +37,7 @@ def call(operator_name: str, **arguments: Any) -> tuple[Tensor, ...]:
     attributes = [check(name, arguments[name]) for name, check in operator.attributes]
 
     eager = paddle.in_dynamic_mode()
-    if trainable and (eager or _static.in_pir_mode()) and not paddle.is_grad_enabled():
+    if trainable and (eager or static.in_pir_mode()) and not paddle.is_grad_enabled():
         trainable = ()
     variant = operator.choose(given, trainable)
     inputs = [arguments.get(port.argument) for port in variant.inputs]
@@ -44,15 +45,18 @@ def call(operator_name: str, **arguments: Any) -> tuple[Tensor, ...]:
     if eager and not wanted and mesh is None:
         return tuple(variant.run_without_graph(inputs, attributes))
 
+    if not variant.name:
+        raise RuntimeError(f"{operator_name} runs only in dygraph, without a graph or a mesh")
+
     # Left attached, an input that gets no gradient stalls backward for whatever produced it.
-    attached, detach = (wanted, Tensor.detach) if eager else (variant.trainable, _static.detach)
+    attached, detach = (wanted, Tensor.detach) if eager else (variant.trainable, static.detach)
     for i, port in enumerate(variant.inputs):
         if port.argument not in attached:
             inputs[i] = _arguments.each(inputs[i], lambda t: t if t.stop_gradient else detach(t))
     if mesh is not None:
-        outputs = _distributed.run(variant, inputs, attributes, mesh, recorded=bool(wanted))
+        outputs = distributed.run(variant, inputs, attributes, mesh, recorded=bool(wanted))
     else:
-        outputs = (_dygraph.run if eager else _static.append)(variant, inputs, attributes)
+        outputs = (dygraph.run if eager else static.append)(variant, inputs, attributes)
     return _public_outputs(variant, outputs, wanted)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ._arguments import ATTRIBUTE_CHECKS
-from ._library import library
+from .._arguments import ATTRIBUTE_CHECKS
+from .._library import library
 
 
 class Port(NamedTuple):

@@ -1,0 +1,202 @@
+"""All use of Paddle's private parts. Each entry gives its reason, its versions and its test.
+
+Any of them may change in a new Paddle, some without an error, so an unknown version gets a warning.
+"""
+
+import functools
+import importlib
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.base import core, framework
+
+from ._library import PADDLE_3
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+KNOWN_VERSIONS = ("2.6", "3.0", "3.1", "3.2", "3.3")
+
+
+def warn_if_unknown(version: str) -> None:
+    if ".".join(version.split(".")[:2]) not in KNOWN_VERSIONS:
+        warnings.warn(
+            f"paddle_moe_ext relies on private parts of Paddle {', '.join(KNOWN_VERSIONS)}, which "
+            f"Paddle {version} may have changed. Run its tests before you trust it here.",
+            stacklevel=2,
+        )
+
+
+warn_if_unknown(paddle.version.full_version)
+
+
+def run_custom_op(name: str, *arguments: Any) -> list[Tensor]:
+    """Paddle calls a custom op only from wrappers that its own build tool generates.
+
+    Dygraph in 2.6 to 3.3, and the static IR of 3.x. Tests: test_conformance*.py.
+    """
+    runner = core.eager if paddle.in_dynamic_mode() else paddle._C_ops
+    return list(runner._run_custom_op(name, *arguments))
+
+
+def holds_data(tensor: Tensor) -> bool:
+    """False once a tensor was cleared, when any op would crash on it.
+
+    2.6 to 3.3. Test: test_errors.py.
+    """
+    return bool(tensor._is_initialized())
+
+
+def amp_is_on() -> bool:
+    """Only the tracer knows whether ``auto_cast`` is active.
+
+    2.6 to 3.3. Test: test_auto_cast_decides_the_dtype_as_for_matmul.
+    """
+    tracer = framework._dygraph_tracer()
+    return tracer is not None and tracer._amp_level != core.AmpLevel.O0
+
+
+def backward_option(name: str) -> bool:
+    """An argument of the running ``grad`` or ``backward``, for a function that Paddle calls back.
+
+    Neither ops nor hooks are told these, so they are read from the frame of that call.
+    2.6 to 3.3. Tests: test_third_order_raises, rank_conformance.py.
+    """
+    return bool(sys._getframe(2).f_locals.get(name))
+
+
+@functools.cache
+def refuse_static_second_order() -> None:
+    """Makes a second-order gradient of our ops raise in a static graph; other ops are unaffected.
+
+    Paddle marks the results of a custom gradient op as constants, and so would drop the term.
+    3.0 to 3.3. Test: test_second_order_in_a_graph_is_right_or_refused.
+    """
+    build_gradient = core.call_vjp
+
+    def call_vjp(op: Any, *arguments: Any) -> Any:
+        if not op.name().startswith("custom_op.moe_ext_"):
+            return build_gradient(op, *arguments)
+        if op.name().endswith("_grad"):
+            raise NotImplementedError(
+                f"{op.name()} has no second-order gradient in a static graph; "
+                "detach the gradient, or use dygraph"
+            )
+        gradients = build_gradient(op, *arguments)
+        for gradient in (item for items in gradients for item in items):
+            if gradient is not None and gradient.initialized():
+                gradient.stop_gradient = False
+        return gradients
+
+    core.call_vjp = call_vjp
+
+
+if not PADDLE_3:  # or the SOT of 2.6 starts a new trace in each frame of this package
+    core.eval_frame_skip_file_prefix((f"{Path(__file__).parent}/",))
+
+
+def graph_op(function: _Function) -> _Function:
+    """Makes to_static call `function` as it is, like one of Paddle's own operators.
+
+    From 3.1 a marker does that. 3.0 has only SOT's list of operators, and the SOT of 2.6 cannot
+    hold a custom op, so the graph is broken there. Test: test_sot_makes_one_graph.
+    """
+    if hasattr(paddle.jit, "marker"):
+        return cast(_Function, paddle.jit.marker.unified(function))
+    if PADDLE_3:
+        importlib.import_module("paddle.jit.sot.utils.utils").paddle_api_list.append(function)
+        return cast(_Function, paddle.jit.not_to_static(function))
+    break_graph = importlib.import_module("paddle.jit.sot.psdb").breakgraph
+
+    @functools.wraps(function)
+    def between_graphs(*arguments: Any, **keywords: Any) -> Any:
+        break_graph()
+        return function(*arguments, **keywords)
+
+    return cast(_Function, paddle.jit.not_to_static(between_graphs))
+
+
+class ExactStateLayer(paddle.nn.Layer):
+    """A layer whose buffers no cast touches, and which loads all of them, checked, or none.
+
+    ``Layer.to`` would cast integer buffers too, and a parent's ``set_state_dict`` calls no public
+    method of a child. 2.6 to 3.3. Test: test_paddle_private.py.
+    """
+
+    def check_state(self, role: str, key: str, value: Any) -> None:
+        """Raises if `value`, found under `key`, must not replace the buffer named `role`."""
+
+    def set_state_dict(
+        self, state_dict: dict[str, Any], use_structured_name: bool = True
+    ) -> tuple[list[str], list[str]]:
+        """As for any layer, but a buffer that is missing or does not fit is an error."""
+        for role, buffer in self._buffers.items():
+            key = role if use_structured_name else buffer.name
+            if key not in state_dict:
+                raise ValueError(
+                    f"{key} is missing: the state dict holds {list(state_dict)}, but must hold "
+                    f"{list(self._buffers)}"
+                )
+            self.check_state(role, key, _unwrapped(state_dict[key]))
+        return super().set_state_dict(state_dict, use_structured_name)
+
+    set_dict = load_dict = set_state_dict
+
+    def _apply(self, func: Any, device: Any, dtype: Any, *rest: Any, **options: Any) -> None:
+        super()._apply(func, device, None, *rest, **options)
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        *rest: Any,
+        **options: Any,
+    ) -> Any:
+        flags = include_sublayers, structured_name_prefix, include_non_persistable_buffer, use_hook
+        state = super()._state_dict_impl(destination, *flags, *rest, **options)
+        if not use_hook:  # as set_state_dict asks for the tensors that it is about to replace
+            checked: dict[str, Any] = {}
+            for role in self._buffers:
+                key = structured_name_prefix + role
+                state[key] = _LoadingBuffer(self, role, key, checked)
+        return state
+
+
+class _LoadingBuffer:
+    """Stands in for a buffer in ``set_state_dict``, and holds its value back until the last one."""
+
+    def __init__(
+        self, layer: ExactStateLayer, role: str, key: str, checked: dict[str, Any]
+    ) -> None:
+        self.layer, self.role, self.key, self.checked = layer, role, key, checked
+        self.buffer = layer._buffers[role]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.buffer, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """``state_dict(use_hook=False)`` hands these out too, and must save as plain data."""
+        return np.asarray, (self.buffer.numpy(),)
+
+    def set_value(self, value: Any) -> None:
+        value, buffers = _unwrapped(value), self.layer._buffers
+        self.layer.check_state(self.role, self.key, value)
+        self.checked[self.role] = value
+        if self.role != next(reversed(buffers)):
+            return
+        if missing := [role for role in buffers if role not in self.checked]:
+            raise ValueError(f"{self.key} came without a {missing[0]} of the right shape")
+        for role, buffer in buffers.items():
+            buffer.set_value(self.checked[role])
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.buffer if isinstance(value, _LoadingBuffer) else value
