@@ -5,6 +5,7 @@ import zlib as _zlib  # noqa: F401
 
 from . import _default_threads  # noqa: F401 - first, before Paddle changes the environment
 from .functional import (
+    GLU,
     moe_combine,
     moe_combine_grad,
     moe_combine_no_weight,
@@ -34,6 +35,7 @@ from .settings import (
 )
 
 __all__ = [
+    "GLU",
     "QuantizedExperts",
     "build_info",
     "cached_bytes",

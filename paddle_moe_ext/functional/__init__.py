@@ -1,5 +1,6 @@
 """The operators, with the signatures of paddle.incubate.nn.functional."""
 
+from .glu import GLU
 from .moe_combine import moe_combine
 from .moe_combine_grad import moe_combine_grad
 from .moe_combine_no_weight import moe_combine_no_weight
@@ -14,6 +15,7 @@ from .moe_permute import moe_permute
 from .moe_unpermute import moe_unpermute
 
 __all__ = [
+    "GLU",
     "moe_combine",
     "moe_combine_grad",
     "moe_combine_no_weight",

@@ -1,30 +1,30 @@
 #include <cmath>
 #include <initializer_list>
 
-#include "csrc/kernels/activation/swiglu_kernel.h"
+#include "csrc/kernels/activation/glu_kernel.h"
 #include "csrc/kernels/common/cpu/multiply_add.h"
 #include "csrc/kernels/common/cpu/thread_pool.h"
 
 namespace moe_ext::cpu {
 namespace {
 
-struct SwigluLoops {
-  void (*forward)(const SwigluParams&, int64_t row);
-  void (*backward)(const SwigluGradParams&, int64_t row);
+struct GluLoops {
+  void (*forward)(const GluParams&, int64_t row);
+  void (*backward)(const GluGradParams&, int64_t row);
 };
 
 }  // namespace
 }  // namespace moe_ext::cpu
 
-#define MOE_LOOPS "csrc/kernels/activation/cpu/swiglu_loops.inc.h"
+#define MOE_LOOPS "csrc/kernels/activation/cpu/glu_loops.inc.h"
 #include "csrc/kernels/common/cpu/each_isa.inc.h"
 
 namespace moe_ext {
 namespace cpu {
 namespace {
 
-SwigluLoops CurrentSwigluLoops(DType dtype) {
-  MOE_WITH_CURRENT_ISA(return VisitFloat(dtype, isa::SwigluLoopsOf{}));
+GluLoops CurrentGluLoops(DType dtype) {
+  MOE_WITH_CURRENT_ISA(return VisitFloat(dtype, isa::GluLoopsOf{}));
 }
 
 template <class Params>
@@ -39,12 +39,12 @@ void ForEachRow(const Params& params, void (*loop)(const Params&, int64_t row)) 
 }  // namespace
 }  // namespace cpu
 
-void Swiglu(const CpuContext&, const SwigluParams& params) {
-  cpu::ForEachRow(params, cpu::CurrentSwigluLoops(params.in.dtype).forward);
+void GatedActivation(const CpuContext&, const GluParams& params) {
+  cpu::ForEachRow(params, cpu::CurrentGluLoops(params.in.dtype).forward);
 }
 
-void SwigluGrad(const CpuContext&, const SwigluGradParams& params) {
-  cpu::ForEachRow(params, cpu::CurrentSwigluLoops(params.in.dtype).backward);
+void GatedActivationGrad(const CpuContext&, const GluGradParams& params) {
+  cpu::ForEachRow(params, cpu::CurrentGluLoops(params.in.dtype).backward);
 }
 
 }  // namespace moe_ext
