@@ -1,6 +1,6 @@
 from typing import Any
 
-from .._operators import OPERATORS
+from .._call.operators import OPERATORS
 
 
 def checked_attributes(operator_name: str, columns: int, **attributes: Any) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from .. import _arguments, _autocast
+from .. import _arguments
+from .._call import autocast
 from .moe_combine_no_weight import moe_combine_no_weight
 from .moe_dispatch import moe_dispatch
 
@@ -40,8 +41,8 @@ def across_ranks(
         raise RuntimeError("experts on several ranks run in dygraph only, not under to_static")
     check_group(group)
     try:
-        dtype = _autocast.matmul_dtype(_arguments.tensor("x", x))
-        x = _autocast.cast(x, dtype)
+        dtype = autocast.matmul_dtype(_arguments.tensor("x", x))
+        x = autocast.cast(x, dtype)
         ids = _ids_on_host(x, expert_id, weights, local_experts * group.nranks)
     except tuple(_FAULTS) as fault:
         _agree(group, [0] * group.nranks, [0] * len(_TERMS), fault)
@@ -60,7 +61,7 @@ def across_ranks(
     del rows
     (results,) = _travel(group, receive, send, block(*arrived))
     if addend is not None:
-        addend = _autocast.cast(_arguments.tensor("addend", addend), dtype)
+        addend = autocast.cast(_arguments.tensor("addend", addend), dtype)
     return moe_combine_no_weight(results, index, addend=addend)
 
 
