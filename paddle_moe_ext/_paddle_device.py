@@ -1,4 +1,6 @@
-"""Which devices this Paddle has. setup.py runs this file too, so it imports only Paddle."""
+"""What kind of Paddle is installed. The build runs this file too, without the package."""
+
+from pathlib import Path
 
 import paddle
 
@@ -29,4 +31,17 @@ def unserved_notice() -> str:
     return devices and (
         f"paddle_moe_ext has no kernels for this Paddle's {devices} device. "
         "Its operators take CPU tensors only."
+    )
+
+
+def overlay_notice() -> str:
+    """What to tell a user who has several distributions of Paddle; empty if there is one."""
+    records = sorted(Path(paddle.__file__).parents[1].glob("paddlepaddle*.dist-info"))
+    if len(records) < 2:
+        return ""
+    names = [record.name.partition("-")[0].replace("_", "-") for record in records]
+    return (
+        f"{' and '.join(names)} are installed together, and have overwritten each other's files. "
+        f"Run `pip uninstall {' '.join(names)}`, install the one that you want, and then rebuild "
+        "paddle-moe-ext."
     )

@@ -10,7 +10,8 @@ import numpy as np
 import paddle
 
 from . import build_info, moe_combine_no_weight
-from ._paddle_device import paddle_device, unserved_notice
+from ._paddle_device import overlay_notice, paddle_device, unserved_notice
+from .self_check import runner
 
 Combine = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]
 
@@ -71,15 +72,30 @@ def _matches_numpy(x: paddle.Tensor, index: paddle.Tensor, dy: paddle.Tensor) ->
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="paddle-moe-ext", description=__doc__)
-    parser.parse_args(arguments)
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help="instead, check every operator on this machine's GPU or CPU, forward and backward",
+    )
+    options = parser.parse_args(arguments)
     for key, value in build_info().items():
         text = ", ".join(value) if isinstance(value, list) else value
         print(f"{key.replace('_', ' '):20}{text or 'none'}")
-    if notice := unserved_notice():
+    on_gpu = paddle_device() == "cuda" and paddle.device.cuda.device_count() > 0
+    unseen = "Paddle sees no GPU, so only the CPU is checked." * (paddle_device() == "cuda")
+    for notice in filter(None, [overlay_notice(), unserved_notice(), "" if on_gpu else unseen]):
         print(f"\n{notice}")
 
-    on_gpu = paddle_device() == "cuda" and paddle.device.cuda.device_count() > 0
-    paddle.set_device("gpu" if on_gpu else "cpu")
+    device = "gpu" if on_gpu else "cpu"
+    if not options.all:
+        _check_and_time_main_operator(device)
+    elif not runner.run(device):
+        raise SystemExit(1)
+
+
+def _check_and_time_main_operator(device: str) -> None:
+    on_gpu = device == "gpu"
+    paddle.set_device(device)
     tokens, k, hidden = ERNIE_21B
     print(f"\nmoe_combine_no_weight on {paddle.get_device()}: float32, ", end="")
     print(f"S={tokens}, k={k}, H={hidden}", flush=True)

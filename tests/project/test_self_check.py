@@ -1,0 +1,147 @@
+"""`paddle-moe-ext --all`. Its checks for a GPU alone have never run."""
+
+import inspect
+import re
+import sys
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_moe_ext as ext
+from paddle_moe_ext import settings
+from paddle_moe_ext.self_check import comparison, runner
+from paddle_moe_ext.self_check.comparison import Machine
+from support.runners import PADDLE_3, run_python
+
+CASES = {title: c for title, c in runner.checks("cpu").items() if isinstance(c, comparison.Case)}
+
+needs_two_paths = pytest.mark.skipif(
+    ext.build_info()["instruction_sets"] == ["portable"], reason="needs a vector instruction set"
+)
+
+
+def test_every_public_operator_is_called():
+    called = set()
+    sys.setprofile(lambda frame, *_: called.add(frame.f_code))
+    try:
+        for case in CASES.values():
+            case.results("cpu", case.dtypes[0])
+    finally:
+        sys.setprofile(None)
+    public = {name: getattr(ext, name) for name in ext.__all__ if not hasattr(settings, name)}
+    codes = {
+        name: inspect.unwrap(v.__init__ if inspect.isclass(v) else v).__code__
+        for name, v in public.items()
+    }
+    missing = [name for name, code in codes.items() if code not in called]
+    assert missing == ([] if PADDLE_3 else ["moe_gate_dispatch_and_quant"])
+
+
+def kernels_of_paddle(case):
+    """Those that the case launches once its inputs are made, by Paddle's own count. That misses
+    the addition of two gradients of one tensor."""
+
+    def counted(*inputs):
+        paddle.base.core.clear_low_precision_op_list()
+        return case.function(*inputs)
+
+    paddle.set_flags({"FLAGS_low_precision_op_list": 1})
+    try:
+        with comparison.portable_path():  # which multiplies in the same loop as a GPU
+            results = comparison.Case(counted, case.inputs, backward=case.backward).results(
+                "cpu", "float32"
+            )
+        return results, set(paddle.base.core.get_low_precision_op_list())
+    finally:
+        paddle.set_flags({"FLAGS_low_precision_op_list": 0})
+
+
+@pytest.mark.parametrize("title", CASES)
+def test_a_case_has_gradients_and_needs_none_of_paddles_kernels_unless_it_says_so(title):
+    case = CASES[title]
+    results, kernels = kernels_of_paddle(case)
+    assert any(name.startswith("gradient") for name in results) == case.backward
+    cublas_copies_and_views = {"matmul_v2", "assign", "empty", "transpose2", "transpose_grad"}
+    assert case.composed or kernels <= cublas_copies_and_views
+
+
+def spoil(y, factor):
+    """Changes the value, on every path but the portable one."""
+    return y if ext.get_instruction_set() == "portable" else y + (y * factor).detach()
+
+
+def spoil_gradient(x, factor):
+    x = x * 1  # paddle.grad calls no hook of a leaf
+    x.register_hook(lambda gradient: spoil(gradient, factor))
+    return x
+
+
+@needs_two_paths
+@pytest.mark.parametrize(
+    "title, factor, fault",
+    [
+        ("moe_combine_no_weight", 2e-7, "differ in their bits"),
+        ("moe_experts, stacked weights, training", 1e-4, "the error is"),
+        ("moe_experts, stacked weights, training", np.nan, "the error is nan"),
+    ],
+)
+def test_a_small_fault_is_found_forward_and_backward(title, factor, fault):
+    case = CASES[title]
+    faulty = {
+        "output 0": lambda *inputs: spoil(case.function(*inputs), factor),
+        "gradient of input 0": lambda x, *rest: case.function(spoil_gradient(x, factor), *rest),
+    }
+    for result, function in faulty.items():
+        with pytest.raises(AssertionError, match=f"float32, {result}: .*{fault}"):
+            comparison.Case(function, case.inputs, exact=case.exact)(Machine("cpu"))
+
+
+class LocalWorker:
+    """Stands for a GPU of compute capability 7.5 that Paddle has no kernels for."""
+
+    def attempt(self, title, machine):
+        assert not title or not machine.multiplies_bfloat16
+        return "" if title else "no kernel image"
+
+    def close(self):
+        pass
+
+
+def test_what_a_gpu_cannot_run_is_reported_as_not_run(monkeypatch, capsys):
+    monkeypatch.setattr(runner, "_Worker", LocalWorker)
+    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda: (7, 5))
+    monkeypatch.setattr(paddle.device.cuda, "get_device_name", lambda: "stand-in")
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    assert runner.run("gpu")
+    printed = capsys.readouterr().out
+    composed = [title for title, case in CASES.items() if case.composed]
+    assert re.findall(r"/\d+ (.*?) +not run", printed) == composed
+    assert f"0 failed, {len(composed)} not run" in printed and "not run: bfloat16" in printed
+    assert "graph capture" in printed
+
+
+PLANTED = """
+import ctypes
+import paddle_moe_ext as ext
+from paddle_moe_ext import install_check
+from paddle_moe_ext.self_check import runner
+
+right, checks = ext.moe_combine_no_weight, runner.checks("cpu")
+ext.moe_combine_no_weight = lambda x, weights, index: right(x, index)  # ignores the mask
+kept = "moe_combine_no_weight against NumPy", "moe_dispatch"
+runner.checks = lambda _: {"crash": lambda _: ctypes.string_at(0)} | {t: checks[t] for t in kept}
+if __name__ == "__main__":
+    install_check.main(["--all"])
+"""
+
+
+@pytest.mark.slow
+def test_a_crash_and_a_planted_fault_fail_the_command_and_the_rest_still_runs(tmp_path):
+    (tmp_path / "planted.py").write_text(PLANTED)
+    with pytest.raises(RuntimeError, match="exit status 1") as raised:
+        run_python(tmp_path / "planted.py")
+    summary = str(raised.value).partition("For a bug report")[2]
+    assert f"FAILED crash: {runner.CRASHED}" in summary
+    assert "FAILED moe_combine_no_weight against NumPy: y:" in summary
+    assert "1 passed, 2 failed" in summary
