@@ -26,8 +26,6 @@ class BuildExtension(build_ext):
 
     def build_extension(self, ext: setuptools.Extension) -> None:
         choice = choose()
-        if choice.refusal:
-            raise SystemExit(choice.refusal)
         library = Path(self.get_ext_fullpath(ext.name))
         library.parent.mkdir(parents=True, exist_ok=True)
         record = extension.build(extension.Paddle.of(choice.python, choice.environment), library)
@@ -44,7 +42,8 @@ setuptools.setup(
     install_requires=[
         *([] if "sdist" in sys.argv else choose().dependencies),
         "numpy",
-        "safetensors",
+        "safetensors>=0.8",
+        "ml_dtypes",  # bfloat16 for NumPy, in checkpoints
         "setuptools",  # Paddle's op loader imports it
     ],
 )

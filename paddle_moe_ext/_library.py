@@ -2,13 +2,14 @@
 
 import importlib
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
 import paddle
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-from ._paddle_device import paddle_device
+from ._paddle_device import overlay_notice, paddle_device
 
 PADDLE_3 = int(paddle.version.major) >= 3
 
@@ -43,6 +44,8 @@ def _read_build_record() -> dict[str, Any]:
     return record
 
 
+if _notice := overlay_notice():  # first, as it explains why the build may no longer fit
+    warnings.warn(_notice, stacklevel=1)
 BUILD_RECORD = _read_build_record()
 library: Any = importlib.import_module("._C", __package__)
 load_op_meta_info_and_register_op(library.__file__)

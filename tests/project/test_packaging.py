@@ -26,25 +26,37 @@ from support.tools import require
 PACKAGE = Path(ext.__file__).parent
 
 
-def import_copy(tmp_path, record):
-    """Imports the package's Python files, without the library."""
-    copy = tmp_path / "paddle_moe_ext"
-    shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("*.so", "*.json"))
+def load_library(folder, record):
+    """Runs a copy of the module that loads the library, beside this record of a build."""
     if record:
-        (copy / "_build.json").write_text(json.dumps(record))
-    run_python("-c", "import paddle_moe_ext", PYTHONPATH=str(tmp_path))
+        (folder / "_build.json").write_text(json.dumps(record))
+    module = {"__package__": ext.__name__, "__file__": folder / "_library.py"}
+    exec((PACKAGE / "_library.py").read_text(), module)
 
 
 def test_unbuilt_checkout_says_how_to_build(tmp_path):
-    with pytest.raises(RuntimeError, match=r"ImportError: .* source checkout .*pip install \."):
-        import_copy(tmp_path, None)
+    with pytest.raises(ImportError, match=r"source checkout .*pip install \."):
+        load_library(tmp_path, None)
 
 
 @pytest.mark.parametrize("key", ["paddle_version", "paddle_commit", "paddle_device"])
 def test_library_for_another_paddle_says_how_to_rebuild(tmp_path, key):
     record = ext.build_info() | {key: "1.2.3"}
-    with pytest.raises(RuntimeError, match=r"ImportError: .* was built for .* Rebuild it: pip"):
-        import_copy(tmp_path, record)
+    with pytest.raises(ImportError, match=r"was built for .* Rebuild it: pip"):
+        load_library(tmp_path, record)
+
+
+def test_two_paddles_are_named_by_the_import_and_the_command(monkeypatch, tmp_path, capsys):
+    assert _paddle_device.overlay_notice() == ""
+    for name in "paddlepaddle-3.3.1", "paddlepaddle_gpu-2.6.2":
+        (tmp_path / f"{name}.dist-info").mkdir()
+    monkeypatch.setattr(paddle, "__file__", str(tmp_path / "paddle/__init__.py"))
+    remedy = "pip uninstall paddlepaddle paddlepaddle-gpu"
+    with pytest.warns(UserWarning, match=remedy), pytest.raises(ImportError, match="built for"):
+        load_library(tmp_path, ext.build_info() | {"paddle_version": "1.2.3"})
+    monkeypatch.setattr(install_check, "ERNIE_21B", (8, 2, 4))
+    install_check.main([])
+    assert remedy in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -63,6 +75,7 @@ def test_install_check_names_a_device_without_kernels(
     monkeypatch.setattr(install_check, "ERNIE_21B", (8, 2, 4))
     monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: int(device == "rocm"))
     described = SimpleNamespace(
+        __file__=paddle.__file__,
         **{
             f"is_compiled_with_{name}": partial(claims.count, name)
             for name in ("cuda", "rocm", "xpu")
@@ -103,9 +116,8 @@ def test_wheel_from_the_sdist_runs_in_an_empty_environment(tmp_path):
     assert "exactly" in printed
 
 
-def test_the_installed_paddle_is_the_only_one_and_pip_pins_it():
+def test_the_installed_paddle_is_the_only_one_and_is_pinned_if_it_is_for_the_cpu():
     (name,) = set(metadata.packages_distributions()["paddle"])
     package = metadata.distribution("paddle-moe-ext")
     pins = [entry for entry in package.requires if entry.startswith("paddlepaddle")]
-    pin = f"{name}=={metadata.version(name)}"
-    assert pins == [pin] or (pins == [] and package.read_text("INSTALLER") != "pip\n")
+    assert pins == [f"{name}=={metadata.version(name)}"] * (name == "paddlepaddle")

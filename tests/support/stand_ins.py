@@ -9,6 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+from build_support.paddle_choice import is_environment
 from build_support.toolchain import ROOT
 
 UV = shutil.which("uv", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
@@ -60,9 +61,10 @@ def make_index(root):
     """root/index is like PyPI, and only root/paddle-wheels has the Paddles for other devices."""
     public, private = root / "wheels", root / "paddle-wheels"
     private.mkdir()
-    tools = ["build", "packaging", "pip>=26.2", "setuptools", "tomli"]
+    tools = ["build", "pip>=26.2", "setuptools"]
     subprocess.run([sys.executable, "-m", "pip", "download", "-qd", public, *tools], check=True)
-    _write_wheel(public, "numpy==2.0", {})
+    for pin in "ml-dtypes==0.5", "numpy==2.0", "safetensors==0.8":
+        _write_wheel(public, pin, {})
     for pin, claims in CLAIMS.items():
         source = _PADDLE.format(pin=pin, version=pin.split("==")[1], claims=claims)
         files = {"paddle/__init__.py": source, "paddle/utils/cpp_extension.py": _CPP_EXTENSION}
@@ -80,9 +82,10 @@ class User:
 
     def __init__(self, home, index):
         self.home, self.source, self.paddle_wheels = home, home / "source", index / "paddle-wheels"
-        hidden = "PIP_|UV_|PYTHON|VIRTUAL_ENV|CONDA_"
+        hidden = "PIP_|UV|PYTHON|VIRTUAL_ENV|CONDA_"
+        inactive = [p for p in os.get_exec_path() if not is_environment(Path(p).parent)]
         self.variables = {k: v for k, v in os.environ.items() if not re.match(hidden, k)} | {
-            "PATH": f"{home / 'bin'}:{os.environ['PATH']}",
+            "PATH": os.pathsep.join([str(home / "bin"), *inactive]),
             "PIP_CONFIG_FILE": os.devnull,
             "PIP_INDEX_URL": (index / "index").as_uri(),
             "PIP_CACHE_DIR": str(home / "pip-cache"),
@@ -113,14 +116,6 @@ class User:
         result = self.attempt(command)
         assert result.returncode == 0, result.stdout
         return result.stdout
-
-    def refused(self, command):
-        """The command that the refusal gives."""
-        result = self.attempt(command)
-        assert result.returncode != 0, result.stdout
-        found = re.search(r"Paddle is untouched.*?:\s*\n\s+(\S[^\n]*)", result.stdout, re.S)
-        assert found, result.stdout
-        return found[1]
 
     def environment(self, name, *packages):
         self.run(f"uv venv --python {sys.executable} {name}")
