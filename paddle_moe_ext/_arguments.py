@@ -2,9 +2,10 @@
 
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ._library import PADDLE_3
@@ -35,6 +36,11 @@ def tensor_list(name: str, value: Any) -> list[paddle.Tensor]:
     return [tensor(f"{name}[{i}]", item) for i, item in enumerate(value)]
 
 
+def as_list(value: Any) -> list[paddle.Tensor]:
+    """The tensors of an input that is a tensor, a list of tensors, or None."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
 def each(value: Any, function: Callable[[paddle.Tensor], Any]) -> Any:
     """Applies `function` to an input that is a tensor, a list of tensors, or None."""
     if isinstance(value, list):
@@ -54,7 +60,9 @@ def integer(name: str, value: Any) -> int:
 
 
 def integer_list(name: str, value: Any) -> list[int]:
-    if not isinstance(value, (list, tuple)):
+    if isinstance(value, np.ndarray):  # as from bincount; Paddle takes it too
+        value = value.tolist()
+    if not isinstance(value, Sequence) or isinstance(value, (str, bytes)):
         raise _wrong_type(name, "a list of ints", value)
     return [integer(f"{name}[{i}]", item) for i, item in enumerate(value)]
 
@@ -79,10 +87,7 @@ def text(name: str, value: Any) -> str:
     return value
 
 
-ATTRIBUTE_CHECKS: dict[type, Callable[[str, Any], Any]] = {
-    bool: flag,
-    int: integer,
-    float: real,
-    str: text,
-    list: integer_list,
-}
+def attribute(name: str, value: Any, example: Any) -> Any:
+    """Checks `value` for an attribute of the type of `example`."""
+    checks = {bool: flag, int: integer, float: real, str: text, list: integer_list}
+    return checks[type(example)](name, value)

@@ -15,6 +15,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base import core, framework
+from paddle.jit.sot import psdb
 
 from ._library import PADDLE_3
 
@@ -59,6 +60,11 @@ def amp_is_on() -> bool:
     """
     tracer = framework._dygraph_tracer()
     return tracer is not None and tracer._amp_level != core.AmpLevel.O0
+
+
+# True only to SOT's tracer, under which in_dynamic_mode() is true as well.
+# 2.6 to 3.3. Test: test_what_needs_a_graph.
+in_sot: Callable[[], bool] = psdb.in_sot
 
 
 def backward_option(name: str) -> bool:
@@ -111,11 +117,10 @@ def graph_op(function: _Function) -> _Function:
     if PADDLE_3:
         importlib.import_module("paddle.jit.sot.utils.utils").paddle_api_list.append(function)
         return cast(_Function, paddle.jit.not_to_static(function))
-    break_graph = importlib.import_module("paddle.jit.sot.psdb").breakgraph
 
     @functools.wraps(function)
     def between_graphs(*arguments: Any, **keywords: Any) -> Any:
-        break_graph()
+        psdb.breakgraph()
         return function(*arguments, **keywords)
 
     return cast(_Function, paddle.jit.not_to_static(between_graphs))

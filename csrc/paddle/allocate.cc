@@ -3,8 +3,12 @@
 #include "csrc/kernels/common/cpu/block.h"
 #include "csrc/paddle/convert.h"
 #include "csrc/paddle/device_context.h"
-#include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/device_context.h"
+
+namespace paddle::experimental {
+// Gives `out` a new DenseTensor, as for a built-in operator. Exported, but in no header.
+phi::DenseTensor* SetKernelOutput(Tensor* out);
+}  // namespace paddle::experimental
 
 namespace moe_ext {
 namespace {
@@ -25,11 +29,9 @@ struct BlockAllocator : phi::Allocator {
 
 // Paddle's headers hide part of a DenseTensor from extensions, so only Paddle may construct one.
 std::shared_ptr<phi::DenseTensor> NewDenseTensor() {
-  const paddle::Tensor tensor =
-      paddle::experimental::empty({1}, phi::DataType::UINT8, phi::CPUPlace());
-  auto dense = std::static_pointer_cast<phi::DenseTensor>(tensor.impl());
-  dense->clear();
-  return dense;
+  paddle::Tensor tensor;
+  paddle::experimental::SetKernelOutput(&tensor);
+  return std::static_pointer_cast<phi::DenseTensor>(tensor.impl());
 }
 
 }  // namespace

@@ -11,9 +11,9 @@ namespace {
 std::vector<AttributeValue> ValuesOf(const Schema& schema, const PaddleAttributes& attributes) {
   std::vector<AttributeValue> values;
   // Paddle 2 does not show lists to the shape callbacks, which then see them as empty.
-  const bool lacks_lists = attributes.size() < schema.signature.attributes.size();
+  const bool lacks_lists = attributes.size() < schema.attributes.size();
   size_t next = 0;
-  for (const AnyAttribute* attribute : schema.signature.attributes) {
+  for (const AnyAttribute* attribute : schema.attributes) {
     values.push_back(attribute->empty_value());
     if (lacks_lists && std::holds_alternative<std::vector<int64_t>>(values.back())) continue;
     const paddle::any& given = attributes.at(next++);
@@ -26,11 +26,24 @@ std::vector<AttributeValue> ValuesOf(const Schema& schema, const PaddleAttribute
   return values;
 }
 
+// Moves the first items of each joined list to the inputs that they stand for.
+template <class List>
+void Unjoin(const Schema& schema, std::vector<List>& inputs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    size_t list = i;
+    while (schema.LeadsList(schema.inputs[list])) ++list;
+    if (list == i || inputs[list].empty()) continue;
+    inputs[i].push_back(std::move(inputs[list].front()));
+    inputs[list].erase(inputs[list].begin());
+  }
+}
+
 std::vector<Tensors> InputsOf(const Schema& schema, const paddle::CustomOpKernelContext& context) {
   std::vector<Tensors> inputs(schema.inputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i) {
+  for (size_t i = 0, registered = 0; i < inputs.size(); ++i) {
     const Key key = schema.inputs[i];
-    const auto [begin, end] = context.InputRangeAt(i);
+    if (schema.LeadsList(key)) continue;
+    const auto [begin, end] = context.InputRangeAt(registered++);
     if (begin == end && schema.order > 0 && key.order < schema.order) {
       throw std::runtime_error(
           std::string("backward has already run through this ") + schema.signature.name +
@@ -40,6 +53,7 @@ std::vector<Tensors> InputsOf(const Schema& schema, const paddle::CustomOpKernel
       inputs[i].push_back(FromPaddle(context.InputAt(at), key.port->argument));
     }
   }
+  Unjoin(schema, inputs);
   return inputs;
 }
 
@@ -68,12 +82,14 @@ std::vector<Fact> Infer(const Schema& schema, const std::vector<Fact>& facts,
   auto list = lists.begin();
   for (Key key : schema.inputs) {
     MetaTensors& input = inputs.emplace_back();
+    if (schema.LeadsList(key)) continue;
     if (key.port->kind != Port::Kind::kListInput) {
       if (fact != facts.end()) input.push_back(make(*fact++));
     } else if (list != lists.end()) {
       for (const Fact& item : *list++) input.push_back(make(item));
     }
   }
+  Unjoin(schema, inputs);
   const Meta meta(schema, std::move(inputs), ValuesOf(schema, attributes));
   std::vector<Fact> outputs;
   for (Key key : schema.outputs) {
@@ -122,7 +138,7 @@ DTypes InferDTypes(const Schema& schema, const DTypes& dtypes, const std::vector
                    const PaddleAttributes& attributes) {
   const auto make = [](phi::DataType dtype) { return MetaTensor{{}, DTypeName(dtype)}; };
   return Infer(schema, dtypes, lists, attributes, make, [](const MetaTensor& output) {
-    // Only beside an error, which the kernel raises.
+    // The dtype is undefined only if a check has failed, which the kernel will report.
     const phi::DataType dtype = DTypeNamed(output.dtype);
     return dtype == phi::DataType::UNDEFINED ? phi::DataType::FLOAT32 : dtype;
   });

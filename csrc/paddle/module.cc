@@ -10,9 +10,11 @@
 namespace moe_ext {
 
 void BindOperators(pybind11::module_& module);
+void BindPacking(pybind11::module_& module);
 
 PYBIND11_MODULE(_C, module) {
   BindOperators(module);
+  BindPacking(module);
   module.def("set_num_threads", cpu::SetNumThreads);
   module.def("get_num_threads", cpu::GetNumThreads);
   module.def("set_isa", cpu::SetIsa);

@@ -45,9 +45,16 @@ const Tensor& Call::In(Key key) const {
   return list.empty() ? kAbsent : list[0];
 }
 
-Tensor* Call::Find(Key key, size_t item) {
+bool Call::Wants(Key key, size_t item) const {
   const size_t position = PositionOf(schema_.outputs, key);
-  return position < outputs_.size() ? &outputs_[position].at(item) : nullptr;
+  if (position == schema_.outputs.size()) return false;
+  if (schema_.order != 1 || !schema_.variant.joined_as) return true;
+  const std::vector<int64_t>& frozen = meta[kFrozenItems];
+  return !std::binary_search(frozen.begin(), frozen.end(), static_cast<int64_t>(position + item));
+}
+
+Tensor* Call::Find(Key key, size_t item) {
+  return Wants(key, item) ? &outputs_[PositionOf(schema_.outputs, key)].at(item) : nullptr;
 }
 
 const Tensor& Call::Out(Key key, size_t item) {
@@ -85,7 +92,9 @@ std::vector<Tensors> Call::Finish(bool with_private_outputs) {
     }
     Tensors& list = outputs_[count++];
     for (size_t item = 0; item < list.size(); ++item) {
-      if (!list[item].present()) list[item] = device.Zeros(meta.List(port)[item]);
+      if (list[item].present()) continue;
+      const MetaTensor& full = meta.List(port)[item];
+      list[item] = Wants(key, item) ? device.Zeros(full) : device.Empty({{0}, full.dtype});
     }
   }
   outputs_.resize(count);

@@ -18,9 +18,9 @@ class Call {
   const Tensor& In(Key key) const;
   const Tensors& InList(Key key) const;
 
-  // Whether the variant has this output.
-  bool Wants(Key key) const { return Contains(schema_.outputs, key); }
-  // Allocated on first use, and uninitialised; absent unless Wants(key). `item` is for lists.
+  // Whether the variant has this output, and it is not the gradient of a frozen item of a list.
+  bool Wants(Key key, size_t item = 0) const;
+  // Allocated on first use, and uninitialised; absent unless it is wanted. `item` is for lists.
   // An output that is never asked for, or is set to an absent tensor, holds zeros.
   const Tensor& Out(Key key, size_t item = 0);
   // Also for an output whose size depends on the data. An input is copied.

@@ -12,15 +12,20 @@ namespace {
 constexpr const char* kAttributeTypes[] = {"bool", "int64_t", "float", "std::string",
                                            "std::vector<int64_t>"};
 
-constexpr size_t kMaxOps = 192;
+constexpr size_t kMaxOps = 256;
 std::vector<RegisteredOp> ops;
+
+bool ReturnsList(const Schema& schema) {
+  const Key first = schema.outputs[0];
+  return first.port->kind == Port::Kind::kListInput || schema.LeadsList(first);
+}
 
 // Paddle takes bare function pointers, so each op needs functions of its own.
 template <size_t kOp>
 void AttachCallbacks(paddle::OpMetaInfoBuilder& builder) {
   builder.SetKernelFn([](auto* context) { RunKernel(ops[kOp], *context); });
   // Paddle refuses a list from a shape callback. Without one, a gradient is like its input.
-  if (ops[kOp].schema.outputs[0].port->kind == Port::Kind::kListInput) return;
+  if (ReturnsList(ops[kOp].schema)) return;
   builder.SetInferShapeFn([](const auto& shapes, const auto& lists, const auto& attributes) {
     return InferShapes(ops[kOp].schema, shapes, lists, attributes);
   });
@@ -40,8 +45,9 @@ void AttachCallbacks(size_t op, paddle::OpMetaInfoBuilder& builder, std::index_s
   kAttachers[op](builder);
 }
 
-std::string NameOf(Key key) {
-  std::string name = key.port->name;
+std::string NameOf(const Variant& variant, Key key) {
+  const bool joined = variant.joined_as && Contains(variant.trainable, *key.port);
+  std::string name = joined ? variant.joined_as : key.port->name;
   if (key.port->kind == Port::Kind::kOptionalInput) name = paddle::Optional(name);
   if (key.port->kind == Port::Kind::kListInput) name = paddle::Vec(name);
   for (int order = 0; order < key.order; ++order) name = paddle::Grad(name);
@@ -52,20 +58,23 @@ void Register(const Operator& op, const Variant& variant, int order) {
   if (ops.size() == kMaxOps) throw std::length_error("raise kMaxOps in register.cc");
   const Schema& schema =
       ops.emplace_back(RegisteredOp{{op.signature, variant, order}, op.bodies[order]}).schema;
-  if (*variant.name == '\0') return;
+  if (variant.name.empty()) return;
   std::vector<std::string> inputs, outputs, attributes;
-  for (Key key : schema.inputs) inputs.push_back(NameOf(key));
+  for (Key key : schema.inputs) {
+    if (!schema.LeadsList(key)) inputs.push_back(NameOf(variant, key));
+  }
   for (Key key : schema.outputs) {
-    // The gradient op has this name already.
+    if (schema.LeadsList(key)) continue;
+    // Paddle refuses a name that the gradient op has already.
     const bool taken = order == 2 && key.order == 1 &&
                        (key.port->is_input() || key.port->kind == Port::Kind::kOutput);
-    outputs.push_back(taken ? paddle::New(NameOf(key)) : NameOf(key));
+    outputs.push_back(taken ? paddle::New(NameOf(variant, key)) : NameOf(variant, key));
   }
-  for (const AnyAttribute* attribute : op.signature.attributes) {
+  for (const AnyAttribute* attribute : schema.attributes) {
     attributes.push_back(attribute->name + std::string(": ") +
                          kAttributeTypes[attribute->empty_value().index()]);
   }
-  paddle::OpMetaInfoBuilder builder(variant.name, order);
+  paddle::OpMetaInfoBuilder builder(std::string(variant.name), order);
   builder.Inputs(std::move(inputs)).Outputs(std::move(outputs)).Attrs(std::move(attributes));
   AttachCallbacks(ops.size() - 1, builder, std::make_index_sequence<kMaxOps>());
 }
@@ -78,8 +87,7 @@ const std::vector<RegisteredOp>& RegisterOperators() {
       const std::string fault = FindFault(op->signature, variant);
       if (!fault.empty()) throw std::invalid_argument(fault);
       if (!variant.trainable.empty() && op->bodies[1] == nullptr) {
-        throw std::invalid_argument(variant.name +
-                                    std::string(" is trainable but has no backward"));
+        throw std::invalid_argument(variant.name + " is trainable but has no backward");
       }
       // Second order is registered even to raise, as Paddle would drop its gradients silently.
       for (int order = 0; order < (variant.trainable.empty() ? 1 : 3); ++order) {

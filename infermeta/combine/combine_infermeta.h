@@ -30,7 +30,7 @@ inline MetaTensor InferCombine(Meta& op, const MetaTensor& weight) {
   CheckIndexAndWeight(op, weight);
   MetaTensor y{WithLastDim(index.shape, x.dim(1)), x.dtype};
   if (addend.present()) {
-    op.DType(addend, {y.dtype});
+    op.HasDType(addend, {y.dtype});
     op.Shaped(addend, "[..., H]", y.shape);
   }
   return y;

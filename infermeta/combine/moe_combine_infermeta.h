@@ -8,23 +8,14 @@ inline constexpr Port kWeights = Input("CombineWeights", "combine_weights", "sk"
 
 inline void MoeCombineInferMeta(Meta& op) { op.Set(kY, InferCombine(op, op[kWeights])); }
 
-// A gradient op is not told which outputs are wanted, so each choice is a variant.
 // clang-format off
 inline const Signature kMoeCombine{
     "moe_combine", MoeCombineInferMeta, {},
     // name; inputs, outputs, trainable, kept
-    {{"moe_ext_combine",
-      {kX, kWeights, kIndex}, {kY}, {kX, kWeights}, {kX, kWeights, kIndex}},
-     {"moe_ext_combine_fixed_weights",
-      {kX, kWeights, kIndex}, {kY, kXShape}, {kX}, {kXShape, kWeights, kIndex}},
-     {"moe_ext_combine_fixed_x",
-      {kX, kWeights, kIndex}, {kY}, {kWeights}, {kX, kWeights, kIndex}},
-     {"moe_ext_combine_add",
-      {kX, kWeights, kAddend, kIndex}, {kY}, {kX, kWeights, kAddend}, {kX, kWeights, kIndex}},
-     {"moe_ext_combine_add_fixed_weights",
-      {kX, kWeights, kAddend, kIndex}, {kY, kXShape}, {kX, kAddend}, {kXShape, kWeights, kIndex}},
-     {"moe_ext_combine_add_fixed_x",
-      {kX, kWeights, kAddend, kIndex}, {kY}, {kWeights, kAddend}, {kX, kWeights, kIndex}}},
+    Variants({"moe_ext_combine",
+              {kX, kWeights, kAddend, kIndex}, {kY}, {kX, kWeights, kAddend}, {kX, kWeights, kIndex}},
+             {{Without(kAddend), Unchanged("_add")},
+              {Unchanged(), Frozen(kWeights, "_fixed_weights", &kXShape), Frozen(kX, "_fixed_x")}}),
     RecoverWithAddend<MoeCombineInferMeta>};
 // clang-format on
 

@@ -13,10 +13,9 @@ inline void MoeCombineNoWeightInferMeta(Meta& op) { op.Set(kY, InferCombine(op, 
 inline const Signature kMoeCombineNoWeight{
     "moe_combine_no_weight", MoeCombineNoWeightInferMeta, {&kEpsilon},
     // name; inputs, outputs, trainable, kept
-    {{"moe_ext_combine_no_weight",
-      {kX, kIndex, kMask}, {kY, kXShape}, {kX}, {kXShape, kIndex, kMask}},
-     {"moe_ext_combine_no_weight_add",
-      {kX, kAddend, kIndex, kMask}, {kY, kXShape}, {kX, kAddend}, {kXShape, kIndex, kMask}}},
+    Variants({"moe_ext_combine_no_weight",
+              {kX, kAddend, kIndex, kMask}, {kY, kXShape}, {kX, kAddend}, {kXShape, kIndex, kMask}},
+             {{Without(kAddend), Unchanged("_add")}}),
     RecoverWithAddend<MoeCombineNoWeightInferMeta>};
 // clang-format on
 

@@ -15,12 +15,12 @@ bool Matches(const Shape& actual, const Shape& expected) {
 }  // namespace
 
 void Checker::Floating(const MetaTensor& tensor) {
-  DType(tensor, {"float16", "bfloat16", "float32", "float64"});
+  HasDType(tensor, {"float16", "bfloat16", "float32", "float64"});
 }
 
-void Checker::Integer(const MetaTensor& tensor) { DType(tensor, {"int32", "int64"}); }
+void Checker::Integer(const MetaTensor& tensor) { HasDType(tensor, {"int32", "int64"}); }
 
-void Checker::DType(const MetaTensor& tensor, std::initializer_list<std::string_view> allowed) {
+void Checker::HasDType(const MetaTensor& tensor, std::initializer_list<std::string_view> allowed) {
   if (std::find(allowed.begin(), allowed.end(), tensor.dtype) != allowed.end()) return;
   std::string choices;
   for (const std::string_view& dtype : allowed) {

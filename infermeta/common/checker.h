@@ -14,7 +14,10 @@ class Checker {
  public:
   void Floating(const MetaTensor& tensor);
   void Integer(const MetaTensor& tensor);
-  void DType(const MetaTensor& tensor, std::initializer_list<std::string_view> allowed);
+  void HasDType(const MetaTensor& tensor, std::initializer_list<std::string_view> allowed);
+  void DType(const MetaTensor& tensor, std::initializer_list<std::string_view> allowed) {
+    HasDType(tensor, allowed);
+  }
   // kUnknown matches any size.
   void Shaped(const MetaTensor& tensor, const char* axes, const Shape& expected);
   // For axes such as "[..., k]".

@@ -56,7 +56,7 @@ void Meta::InferGradients(std::vector<MetaTensors>& inputs) {
     for (size_t j = 0; j < inputs[i].size(); ++j) {
       if (!inputs[i][j].present()) continue;
       inputs[i][j].name = name.c_str();
-      DType(inputs[i][j], {expected[j].dtype});
+      HasDType(inputs[i][j], {expected[j].dtype});
       Shaped(inputs[i][j], "of its tensor", expected[j].shape);
     }
   }
@@ -92,7 +92,7 @@ void Meta::Set(const Port& port, MetaTensor tensor) {
 }
 
 const AttributeValue& Meta::ValueOf(const AnyAttribute& attribute) const {
-  const auto& declared = schema_.signature.attributes;
+  const auto& declared = schema_.attributes;
   return attributes_.at(std::find(declared.begin(), declared.end(), &attribute) - declared.begin());
 }
 

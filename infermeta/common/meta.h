@@ -11,7 +11,7 @@ using MetaTensors = std::vector<MetaTensor>;
 
 class Meta : public Checker {
  public:
-  // Runs InferMeta. `inputs` follow schema.inputs, and `attributes` the signature's.
+  // Runs InferMeta. `inputs` follow schema.inputs, and `attributes` schema.attributes.
   Meta(const Schema& schema, std::vector<MetaTensors> inputs,
        std::vector<AttributeValue> attributes);
 

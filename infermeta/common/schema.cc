@@ -20,7 +20,11 @@ bool IsDifferentiable(const Variant& variant, Key key) {
   return key.port->kind == Kind::kOutput || Contains(variant.trainable, *key.port);
 }
 
-// Then the gradient is linear in those of the outputs, and second order does not need them.
+bool StartsWith(const Keys& keys, const Keys& start) {
+  return keys.size() >= start.size() && std::equal(start.begin(), start.end(), keys.begin());
+}
+
+// If so, backward is linear in the outputs' gradients, and second order does not need those.
 bool KeepsOnlyConstants(const Variant& variant) {
   return std::none_of(variant.kept.begin(), variant.kept.end(),
                       [&](Key key) { return IsDifferentiable(variant, key); });
@@ -33,7 +37,8 @@ bool Contains(const Keys& keys, Key key) {
 }
 
 Schema::Schema(const Signature& signature, const Variant& variant, int order)
-    : signature(signature), variant(variant), order(order) {
+    : signature(signature), variant(variant), order(order), attributes(signature.attributes) {
+  if (variant.joined_as) attributes.push_back(&kFrozenItems);
   if (order == 0) {
     inputs = variant.inputs;
     outputs = variant.outputs;
@@ -56,9 +61,14 @@ Schema::Schema(const Signature& signature, const Variant& variant, int order)
                         [](Key key) { return key.port->kind != Kind::kOptionalInput; });
 }
 
+bool Schema::LeadsList(Key key) const {
+  return variant.joined_as && key.port->kind == Kind::kInput &&
+         Contains(variant.trainable, *key.port);
+}
+
 std::string FindFault(const Signature& signature, const Variant& variant) {
   const auto fault = [&](Key key, const char* what) {
-    return std::string(variant.name) + " of " + signature.name + ": " + key.port->name + what;
+    return variant.name + " of " + signature.name + ": " + key.port->name + what;
   };
   const bool sharded = Schema(signature, variant, 0).sharded();
   for (const Keys* keys : {&variant.inputs, &variant.outputs}) {
@@ -74,8 +84,14 @@ std::string FindFault(const Signature& signature, const Variant& variant) {
     next_input = std::find(next_input, variant.inputs.end(), key);
     if (next_input == variant.inputs.end()) return fault(key, " is no input, or is out of order");
     if (key.port->kind == Kind::kOptionalInput) return fault(key, " is optional and trainable");
-    const bool alone_and_kept = variant.trainable.size() == 1 && Contains(variant.kept, key);
-    if (key.port->kind == Kind::kListInput && !alone_and_kept) {
+    const bool is_list = key.port->kind == Kind::kListInput;
+    if (variant.joined_as) {
+      if (is_list != (key == variant.trainable.back()) ||
+          !StartsWith(variant.inputs, variant.trainable) ||
+          !StartsWith(variant.kept, variant.trainable)) {
+        return fault(key, " cannot be joined; see Variant::joined_as");
+      }
+    } else if (is_list && (variant.trainable.size() > 1 || !Contains(variant.kept, key))) {
       return fault(key, " must be kept, and the only trainable input");
     }
     // A missing kept tensor is how a second backward pass is noticed.

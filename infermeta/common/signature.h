@@ -17,7 +17,7 @@ struct Port {
   enum class Kind {
     kInput,
     kOptionalInput,   // may be None; never trainable, so a trainable one needs its own variant
-    kListInput,       // if trainable, it must be the only trainable input, and kept
+    kListInput,       // if trainable, it must be kept, and be the only trainable input or joined
     kOutput,          // differentiable
     kConstantOutput,  // indices and the like
     kPrivateOutput,   // for backward alone
@@ -95,15 +95,22 @@ struct Attribute : AnyAttribute {
   static AttributeValue Empty() { return T{}; }
 };
 
-// One registered op. A call takes the variant that has the inputs given and, of those, the first
-// with the fewest trainable inputs that will do. So list the most general one first.
+// One registered op; variants.h generates an operator's set of them. A call takes the variant that
+// has the inputs given and, of those, the first with the fewest trainable inputs that will do. So
+// the most general one comes first.
 struct Variant {
-  // Part of the stored format. If "", Paddle is not told of it: it runs in dygraph without a graph.
-  const char* name;
+  // Part of the stored format. If "", Paddle is not told of it: it runs in dygraph without a graph,
+  // and its lists may be empty.
+  std::string name;
   Keys inputs;
   Keys outputs;    // the private ones last
   Keys trainable;  // the inputs that get a gradient, in the order of `inputs`; others are detached
   Keys kept;       // the inputs and outputs that backward reads
+  // Paddle returns the gradient of a list only from an op that returns no other. With this, the
+  // trainable inputs are registered as one list of this name, and the attribute `frozen` says which
+  // items need no gradient. The operator's own code sees neither. The trainable inputs must come
+  // first in `inputs` and `kept`, and end in their only list.
+  const char* joined_as = nullptr;
 };
 
 struct Signature {

@@ -42,11 +42,12 @@ inline void MoeDispatchInferMeta(Meta& op) {
 inline const Signature kMoeDispatch{
     "moe_dispatch", MoeDispatchInferMeta, {&kExperts},
     // name; inputs, outputs, trainable, kept
-    {{"moe_ext_dispatch",
-      {kX, kExpertId}, {kRows, kIndex, kCounts, kXShape}, {kX}, {kIndex, kXShape}},
-     {"moe_ext_dispatch_weights",
-      {kX, kWeights, kExpertId}, {kRows, kIndex, kCounts, kRowWeights, kXShape, kWeightsShape},
-      {kX, kWeights}, {kIndex, kXShape, kWeightsShape}}},
+    Variants({"moe_ext_dispatch",
+              {kX, kWeights, kExpertId},
+              {kRows, kIndex, kCounts, kRowWeights, kXShape, kWeightsShape},
+              {kX, kWeights},
+              {kIndex, kXShape, kWeightsShape}},
+             {{Without(kWeights), Unchanged("_weights")}}),
     InferRows};
 // clang-format on
 

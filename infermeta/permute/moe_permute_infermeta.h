@@ -66,14 +66,14 @@ inline void CheckTokensPerExpert(Meta& op, int64_t tokens) {
 
 inline void MoePermuteInferMeta(Meta& op) {
   const MetaTensor &x = op[kX], &scale = op[kScale];
-  op.DType(x, {"float16", "bfloat16", "float32", "float64", "float8_e4m3fn"});
+  op.HasDType(x, {"float16", "bfloat16", "float32", "float64", "float8_e4m3fn"});
   op.Shaped(x, "[S, H]", {kUnknown, kUnknown});
   const int64_t tokens = x.dim(0);
   CheckRouteMap(op, tokens);
   op.Floating(op[kProbs]);
   op.Shaped(op[kProbs], "[S, k]", op[kExpertId].shape);
   if (scale.present()) {
-    op.DType(scale, {op[kPackedScale] ? "int32" : "float32"});
+    op.HasDType(scale, {op[kPackedScale] ? "int32" : "float32"});
     op.Shaped(scale, "[S, W]", {tokens, kUnknown});
   }
   op.InRange("padding_alignment", op[kAlignment], 1);

@@ -34,7 +34,7 @@ inline void MoeUnpermuteInferMeta(Meta& op) {
   op.Shaped(probs, "[N] or [N, 1]", probs.rank() == 2 ? Shape{x.dim(0), 1} : Shape{x.dim(0)});
   op.InRange("total_zipped_tokens", op[kTokens], kUnknown);
   CheckRouteMap(op, map.dim(0));
-  op.DType(map, {"int32"});
+  op.HasDType(map, {"int32"});
   op.Shaped(map, "[total_zipped_tokens, num_experts]", {op[kTokens], op[kExperts]});
   op.Set(kListedRow, {op[kExpertId].shape, "int32"});
   op.Set(kSlotRow, op[kListedRow]);
@@ -54,16 +54,12 @@ inline const Signature kMoeUnpermute{
 
 inline const Signature kMoeUnpermuteWeighted{
     "moe_unpermute_weighted", MoeUnpermuteInferMeta, {&kTokens, &kExperts},
-    {{"moe_ext_unpermute_weighted",
-      {kX, kRowProbs, kRowMap, kExpertId},
-      {kWeightedY, kProbs, kListedRow, kSlotRow},
-      {kX, kRowProbs},
-      {kListedRow, kSlotRow, kX, kRowProbs}},
-     {"moe_ext_unpermute_fixed_weights",
-      {kX, kRowProbs, kRowMap, kExpertId},
-      {kWeightedY, kProbs, kListedRow, kSlotRow, kXShape},
-      {kX},
-      {kListedRow, kSlotRow, kXShape, kRowProbs}}},
+    Variants({"moe_ext_unpermute",
+              {kX, kRowProbs, kRowMap, kExpertId},
+              {kWeightedY, kProbs, kListedRow, kSlotRow},
+              {kX, kRowProbs},
+              {kListedRow, kSlotRow, kX, kRowProbs}},
+             {{Unchanged("_weighted"), Frozen(kRowProbs, "_fixed_weights", &kXShape)}}),
     InferTokens};
 // clang-format on
 

@@ -5,19 +5,20 @@ from typing import Any
 import paddle.distributed as dist
 from paddle import Tensor
 
-from .._arguments import each
+from .._arguments import as_list, each
 from .._paddle_private import backward_option
 from . import dygraph
-from .operators import Variant
+from .variants import Variant
 
 
-def run(
-    variant: Variant, inputs: list[Any], attributes: list[Any], mesh: Any, recorded: bool
-) -> list[Tensor]:
+def run(variant: Variant, inputs: list[Any], attributes: list[Any]) -> list[Tensor]:
+    tensors = [tensor for value in inputs for tensor in as_list(value)]
+    mesh = next(tensor.process_mesh for tensor in tensors if tensor.is_dist())
+    recorded = not all(tensor.stop_gradient for tensor in tensors)
     # Paddle's auto-parallel mode crashes on the missing gradient of an unused output.
     may_be_unused = sum(port.kind == "output" for port in variant.outputs) > 1
     sharded = variant.sharded and not (may_be_unused and recorded)
-    if sharded:  # it also crashes on an absent input
+    if sharded:  # that mode also crashes on an absent input
         outputs = dygraph.run(variant, dygraph.fill_absent(inputs), attributes)
     else:
         outputs = _run_replicated(variant, inputs, attributes, mesh)
@@ -48,8 +49,8 @@ def _guard_backward(output: Tensor, sharded: bool) -> None:
         freed = not backward_option("retain_graph")
         if dy is None:
             raise ValueError("the gradient of a distributed result must be a tensor, but is None")
-        # Placed otherwise, it would make Paddle gather an empty tensor, which crashes gloo. From a
-        # replicated one, each rank just takes its share.
+        # A gradient that is placed unlike the output makes Paddle gather an empty tensor, which
+        # crashes gloo. Of a replicated gradient, each rank just takes its share.
         return dy if dy.placements == placements else _replicate(dy)
 
     output.register_hook(hook)

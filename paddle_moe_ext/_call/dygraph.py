@@ -8,17 +8,17 @@ from paddle import Tensor
 
 from .._library import PADDLE_3, library
 from .._paddle_private import backward_option, run_custom_op
-from .operators import Variant
+from .variants import Variant
 
 
 def run(variant: Variant, inputs: list[Any], attributes: list[Any]) -> list[Tensor]:
-    if not PADDLE_3:  # it crashes when saved_tensors_hooks meets an absent input
+    if not PADDLE_3:  # Paddle 2.6 crashes when saved_tensors_hooks meets an absent input
         inputs = fill_absent(inputs)
-    return run_custom_op(variant.name, *inputs, *attributes)
+    return run_custom_op(variant.name, *variant.join(inputs), *attributes)
 
 
 def fill_absent(inputs: list[Any]) -> list[Any]:
-    """Replaces None with the tensor that the ops take for it."""
+    """Replaces each None with the marker tensor that our ops read as an absent input."""
     return [paddle.empty(library.absent_shape, "bool") if x is None else x for x in inputs]
 
 

@@ -8,11 +8,11 @@ from paddle import Tensor
 from paddle.base.dygraph.base import in_to_static_mode
 from paddle.base.layer_helper import LayerHelper
 
-from .._arguments import each
+from .._arguments import as_list, each
 from .._library import PADDLE_3
 from .._paddle_private import refuse_static_second_order, run_custom_op
 from .dygraph import fill_absent
-from .operators import Variant
+from .variants import Variant
 
 _call_numbers = itertools.count()
 
@@ -22,7 +22,7 @@ def in_pir_mode() -> bool:
 
 
 def detach(tensor: Tensor) -> Tensor:
-    if not in_pir_mode():  # a program's backward does not stall, and cannot detach bfloat16
+    if not in_pir_mode():  # Paddle 2's backward does not stall, and cannot detach bfloat16
         return tensor
     # A copy, as the in-place pass would overwrite the alias that detach() makes.
     copy = paddle.assign(tensor)
@@ -31,9 +31,9 @@ def detach(tensor: Tensor) -> Tensor:
 
 
 def append(variant: Variant, inputs: list[Any], attributes: list[Any]) -> list[Tensor]:
-    if not in_to_static_mode():  # which converts them; here Paddle would abort
+    if not in_to_static_mode():  # to_static converts dygraph tensors; a program aborts on them
         for port, value in zip(variant.inputs, inputs, strict=True):
-            if any(isinstance(tensor, paddle.base.core.eager.Tensor) for tensor in _as_list(value)):
+            if any(isinstance(tensor, paddle.base.core.eager.Tensor) for tensor in as_list(value)):
                 raise TypeError(
                     f"{port.argument} is a dygraph tensor, which a static program cannot take; "
                     "use paddle.jit.to_static"
@@ -50,13 +50,13 @@ def _meta_of(tensor: Tensor) -> tuple[list[int], str]:
 
 
 def _append_to_ir(variant: Variant, inputs: list[Any], attributes: list[Any]) -> list[Tensor]:
-    tensors = [t for value in inputs if value is not None for t in _as_list(value)]
+    tensors = [t for value in inputs for t in as_list(value)]
     if any(tensor.is_dist() for tensor in tensors):
         if any(port.kind == "list" for port in variant.inputs):
             raise NotImplementedError(f"{variant.name} takes no distributed tensors in a graph")
         inputs = fill_absent(inputs)
     refuse_static_second_order()
-    inputs = [each(x, _shielded) if isinstance(x, list) else x for x in inputs]
+    inputs = [each(x, _shielded) if isinstance(x, list) else x for x in variant.join(inputs)]
     outputs = run_custom_op(variant.name, *inputs, *attributes)
     if any(-1 in output.shape for output in outputs):
         # Paddle's symbolic shape pass gives ops with equal input shapes and attributes the same
@@ -73,10 +73,6 @@ def _shielded(item: Tensor) -> Tensor:
     return detach(item) if any(s.initialized() and not s.stop_gradient for s in sources) else item
 
 
-def _as_list(value: Any) -> list[Tensor]:
-    return value if isinstance(value, list) else [value]
-
-
 def _trainable_copy(tensor: Tensor) -> Tensor:
     if tensor.stop_gradient:
         tensor = paddle.assign(tensor)
@@ -88,8 +84,8 @@ def _append_to_program(
     variant: Variant, inputs: list[Any], attributes: list[Any], dtypes: list[str]
 ) -> list[Tensor]:
     trainable = [i for i, port in enumerate(variant.inputs) if port.argument in variant.trainable]
-    # Backward fails to build if only some of the op's gradients are wanted.
-    if any(not tensor.stop_gradient for i in trainable for tensor in _as_list(inputs[i])):
+    # Paddle 2 fails to build backward if only some of the op's gradients are wanted.
+    if any(not tensor.stop_gradient for i in trainable for tensor in as_list(inputs[i])):
         inputs = [each(x, _trainable_copy) if i in trainable else x for i, x in enumerate(inputs)]
     proto = paddle.base.framework.OpProtoHolder.instance().get_op_proto(variant.name)
     helper = LayerHelper(variant.name)
@@ -101,7 +97,7 @@ def _append_to_program(
 
     helper.append_op(
         type=variant.name,
-        inputs=by_name(proto.inputs, inputs),
+        inputs=by_name(proto.inputs, variant.join(inputs)),
         outputs=by_name(proto.outputs, outputs),
         attrs=by_name(proto.attrs, attributes),
     )

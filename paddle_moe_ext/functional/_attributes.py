@@ -1,6 +1,7 @@
 from typing import Any
 
-from .._call.operators import OPERATORS
+from .. import _arguments
+from .._call.variants import VARIANTS
 
 
 def checked_attributes(operator_name: str, columns: int, **attributes: Any) -> dict[str, Any]:
@@ -8,9 +9,11 @@ def checked_attributes(operator_name: str, columns: int, **attributes: Any) -> d
 
     The operator's last variant must take one float matrix, which here has `columns` columns.
     """
-    operator = OPERATORS[operator_name]
-    checked = {name: check(name, attributes[name]) for name, check in operator.attributes}
-    variant = operator.variants[-1]
+    *_, variant = (variant for variant in VARIANTS.values() if variant.operator == operator_name)
+    checked = {
+        name: _arguments.attribute(name, attributes[name], example)
+        for name, example in variant.attributes.items()
+    }
     absent = [None] * (len(variant.inputs) - 1)
     variant.check([([1, columns], "float32"), *absent], list(checked.values()))
     return checked

@@ -69,8 +69,6 @@ def moe_permute(
     is_fp8 = "float8" in str(tensor("hidden_states", hidden_states).dtype).lower()
     counted = integer("override_buffer_size", override_buffer_size) < 0
     output_count = 5 if flag("return_expert_indices", return_expert_indices) else 4
-    if isinstance(tokens_per_expert, np.ndarray):  # as from bincount; Paddle takes it too
-        tokens_per_expert = tokens_per_expert.tolist()
     run = functools.partial(
         call,
         expert_routemap_topk=expert_routemap_topk,

@@ -38,7 +38,7 @@ def test_fixtures_cover_every_op():
     stored = re.findall(
         rb'moe_ext_[a-z_]+?(?=["\x00-\x20])', b"".join(map(Path.read_bytes, STORED))
     )
-    registered = {variant["name"].encode() for variant in library.variants} - {b""}
+    registered = {variant["name"].encode() for variant in library.variants}
     if not PADDLE_3:
         registered -= {b"moe_ext_gate_dispatch_and_quant", b"moe_ext_permute_bytes"}  # FP8
     assert registered and registered <= set(stored)

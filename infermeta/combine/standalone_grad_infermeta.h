@@ -11,7 +11,7 @@ inline constexpr Port kDw = Output("Dw", "combine_weights_grad", "sk").From(kX, 
 
 inline void MoeCombineGradInferMeta(Meta& op) {
   const MetaTensor y = InferCombine(op, op[kWeights]);
-  op.DType(op[kDy], {y.dtype});
+  op.HasDType(op[kDy], {y.dtype});
   op.Shaped(op[kDy], "[..., H]", y.shape);
   op.Set(kDx, op[kX]);
   op.Set(kDw, op[kWeights]);

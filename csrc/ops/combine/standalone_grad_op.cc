@@ -1,5 +1,6 @@
+// The public operator moe_combine_grad. The backward that autograd runs is in moe_combine_op.cc.
 #include "csrc/ops/combine/weighted_sum.h"
-#include "infermeta/combine/moe_combine_grad_infermeta.h"
+#include "infermeta/combine/standalone_grad_infermeta.h"
 
 namespace moe_ext::combine {
 namespace {

@@ -1,6 +1,8 @@
+// The operator that compat puts in place of Paddle's moe_combine_no_weight_grad. The backward that
+// autograd runs is in moe_combine_no_weight_op.cc.
 #include "csrc/ops/common/rows.h"
 #include "csrc/paddle/operator.h"
-#include "infermeta/combine/moe_combine_no_weight_grad_infermeta.h"
+#include "infermeta/combine/standalone_no_weight_grad_infermeta.h"
 
 namespace moe_ext::combine::no_weight_grad {
 namespace {
