@@ -1,12 +1,17 @@
-// The packing kernels for Python, on NumPy arrays that the caller has allocated.
-#include <pybind11/pybind11.h>
-
+// For loading weights: their memory, and the packing kernels on NumPy arrays.
 #include "csrc/kernels/packing/packing.h"
-
-namespace py = pybind11;
+#include "csrc/paddle/allocate.h"
+#include "csrc/paddle/convert.h"
+// After convert.h.
+#include "paddle/utils/pybind.h"
 
 namespace moe_ext {
 namespace {
+
+// Unlike paddle.empty, it lies on huge pages, and raises MemoryError.
+paddle::Tensor EmptyOnHost(const Shape& shape, const std::string& dtype) {
+  return ToPaddle(Allocate({shape, dtype}, Place{}));
+}
 
 void Require(bool holds) {
   if (!holds) throw py::value_error("a packing kernel was given arrays that do not fit");
@@ -65,6 +70,7 @@ void RoundArray(const py::buffer& weight, int bits, int64_t group_size, const py
 }  // namespace
 
 void BindPacking(py::module_& module) {
+  module.def("empty_on_host", EmptyOnHost);
   module.def("transpose", TransposeArray);
   module.def("repack_awq", RepackAwqArray);
   module.def("round_to_levels", RoundArray);

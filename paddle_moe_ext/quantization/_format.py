@@ -1,16 +1,61 @@
-"""The packed form of one expert, and which sizes it can hold. It is a stored format."""
+"""The stored formats of quantised weights, and which sizes they can hold."""
 
+import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-VERSION = 1
+from ._sources import Named, require_finite
 
 
-class PackedExpert(NamedTuple):
-    words: np.ndarray  # [K * bits / 32, M] int32
-    scales: np.ndarray  # [K / group_size, M] float32
-    zero_points: np.ndarray  # as scales, uint8
+def _check_float_scales(scale_bits: Named) -> None:
+    require_finite(scale_bits.name, scale_bits.array.view(np.float32))
+
+
+def _check_below(limit: int, what: str) -> Callable[[Named], None]:
+    def check(tensor: Named) -> None:
+        if (largest := int(tensor.array.max())) >= limit:
+            raise ValueError(f"{tensor.name} holds {largest}, but {what} must be below {limit}")
+
+    return check
+
+
+def _check_fp8_codes(words: Named) -> None:
+    codes = words.array.ravel("K")
+    if codes.view(np.int8).max() == 0x7F or codes.view(np.uint8).max() == 0xFF:
+        raise ValueError(f"{words.name} holds a float8 NaN, but weights must be finite")
+
+
+class Buffer(NamedTuple):
+    dtype: str
+    check: Callable[[Named], None] = lambda _: None  # raises on values that must not be stored
+
+
+class Format(NamedTuple):
+    tag: int  # the first entry of `layout`
+    bits: int
+    usual_group_size: int
+    buffers: Mapping[str, Buffer]  # `words` [E, K * bits / 32, M]; the others are [E, G, M]
+
+
+def _integers(bits: int) -> dict[str, Buffer]:
+    zero_points = Buffer("uint8", _check_below(2**bits, "zero points"))
+    return {"words": Buffer("int32"), "scale_bits": _FLOAT_SCALES, "zero_points": zero_points}
+
+
+# As integers, float32 scales escape every tool that casts a model's float tensors.
+_FLOAT_SCALES = Buffer("int32", _check_float_scales)
+_EXPONENTS = Buffer("uint8", _check_below(255, "exponents"))  # 255 is NaN
+
+FORMATS = {
+    "int4": Format(1, 4, 128, _integers(4)),
+    "int8": Format(1, 8, 128, _integers(8)),
+    "fp8": Format(
+        2, 8, 128, {"words": Buffer("int32", _check_fp8_codes), "scale_bits": _FLOAT_SCALES}
+    ),
+    "mxfp4": Format(3, 4, 32, {"words": Buffer("int32"), "scale_bits": _EXPONENTS}),
+}
 
 
 def values_per_word(bits: int) -> int:
@@ -19,21 +64,19 @@ def values_per_word(bits: int) -> int:
     return 32 // bits
 
 
-def resolve_group_size(name: str, inner: int, bits: int, group_size: int) -> int:
-    """The number of values in a group of the matrix `name`, which has `inner` rows."""
+def stored_group_size(name: str, inner: int, bits: int, group_size: int) -> int:
+    """The size of the equal groups in which the matrix `name`, of `inner` rows, is held.
+
+    Where `group_size` would leave a short last group, they are smaller.
+    """
     per_word = values_per_word(bits)
     if group_size != -1 and (group_size <= 0 or group_size % per_word):
         raise ValueError(
             f"group_size must be -1 or a positive multiple of {per_word} with {bits} bits, "
             f"but is {group_size} for {name}"
         )
-    unit = per_word if group_size == -1 else group_size
-    if inner % unit:
-        what = f"{per_word} with {bits} bits" if group_size == -1 else f"group_size {group_size}"
-        raise ValueError(f"{name} has K = {inner} rows, but K must be a multiple of {what}")
-    return inner if group_size == -1 else group_size
-
-
-def field_shifts(bits: int) -> np.ndarray:
-    """Where the values of a word lie in it, in order."""
-    return np.arange(0, 32, bits, dtype=np.uint32)
+    if inner % per_word:
+        raise ValueError(
+            f"{name} has K = {inner} rows, but K must be a multiple of {per_word} with {bits} bits"
+        )
+    return inner if group_size == -1 else math.gcd(inner, group_size)

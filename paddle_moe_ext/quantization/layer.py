@@ -1,63 +1,66 @@
 """The layer that holds quantised expert weights."""
 
-import itertools
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import paddle
-from paddle.base.data_feeder import convert_dtype
 
 from .. import _arguments
-from .._call import call, graph_op
+from .._paddle_private import ExactStateLayer
 from ..weights import PackedWeight
-from ._format import VERSION, PackedExpert, resolve_group_size, values_per_word
-from ._gptq import read_gptq
-from ._sources import Array
-from ._state import CheckedBuffer
+from . import _foreign, _host
+from ._format import FORMATS, stored_group_size, values_per_word
+from ._sources import Array, in_step, named
 
 Stack: TypeAlias = Array | Sequence[Array]
 
+_LAYOUT_FIELDS = ("tag", "experts", "K", "M", "bits", "group_size")
 
-class QuantizedExperts(PackedWeight, paddle.nn.Layer):
+
+class QuantizedExperts(PackedWeight, ExactStateLayer):
     """Expert weights ``[E, K, M]`` in 4 or 8 bits, for ``moe_grouped_matmul`` and ``moe_experts``.
 
-    A weight is ``(q - z) * s``, with a scale ``s`` and a zero point ``z`` for each ``group_size``
-    values of ``K`` in each column. The weights are frozen, and casting a model leaves them alone.
+    Each ``group_size`` values of ``K`` in a column share a scale, and in the integer formats a
+    zero point. The weights are frozen, and casting a model leaves them alone.
 
-    Get one from ``quantize_experts`` or ``from_gptq``. The constructor makes weights of 0, for
-    ``set_state_dict`` to fill.
+    Get one from ``quantize_experts``, or from a checkpoint's tensors with a ``from_*`` method.
+    Those are exact, and take each tensor or NumPy array with a leading expert dimension, or as a
+    list of the experts' own. The constructor makes weights of 0, for ``set_state_dict`` to fill.
 
     Args:
         shape: ``[E, K, M]``.
-        bits: 4 or 8.
-        group_size: a divisor of ``K`` and a multiple of ``32 / bits``, or -1 for all of ``K``.
+        bits: 4 or 8; by default those of ``format``, or 4.
+        group_size: a multiple of ``32 / bits``, or -1 for all of ``K``; by default 128, or 32 for
+            ``"mxfp4"``. One that does not divide ``K`` becomes ``gcd(K, group_size)``.
+        format: ``"int4"``, ``"int8"``, ``"fp8"`` or ``"mxfp4"``; by default integers of ``bits``.
     """
 
-    def __init__(self, shape: Sequence[int], bits: int = 4, group_size: int = 128) -> None:
-        super().__init__()
-        if not paddle.in_dynamic_mode():
-            raise RuntimeError(
-                "QuantizedExperts must be created in dynamic mode; use paddle.jit.to_static on "
-                "the model that holds it"
+    def __init__(
+        self,
+        shape: Sequence[int],
+        bits: int | None = None,
+        group_size: int | None = None,
+        *,
+        format: str | None = None,
+    ) -> None:
+        _require_dynamic_mode()
+        shape = [_arguments.integer("an entry of shape", size) for size in shape]
+        if len(shape) != 3 or not all(0 < size < 2**31 for size in shape):
+            raise ValueError(f"shape must be three positive sizes [E, K, M], but is {shape}")
+        experts, inner, columns = shape
+        format = _format_named(format, bits)
+        _, bits, usual_size, buffers = FORMATS[format]
+        size = usual_size if group_size is None else _arguments.integer("group_size", group_size)
+        groups = inner // stored_group_size("the weight", inner, bits, size)
+        tensors = [
+            _host.empty(
+                [experts, inner * bits // 32 if role == "words" else groups, columns], dtype
             )
-        self.shape = [_arguments.integer("an entry of shape", size) for size in shape]
-        if len(self.shape) != 3 or not all(0 < size < 2**31 for size in self.shape):
-            raise ValueError(f"shape must be three positive sizes [E, K, M], but is {self.shape}")
-        experts, inner, columns = self.shape
-        self.bits = _arguments.integer("bits", bits)
-        self.format = f"int{self.bits}"
-        group_size = _arguments.integer("group_size", group_size)
-        self.group_size = resolve_group_size("the weight", inner, self.bits, group_size)
-
-        groups = [experts, inner // self.group_size, columns]
-        words = [experts, inner // values_per_word(self.bits), columns]
-        # Loaded first, so that weights of another layout are refused before anything changes.
-        self.register_buffer("layout", paddle.to_tensor(self._layout(), "int32"))
-        self.register_buffer("words", paddle.zeros(words, "int32"))
-        # As integers, the float32 scales escape every tool that casts a model's float tensors.
-        self.register_buffer("scale_bits", paddle.zeros(groups, "int32"))
-        self.register_buffer("zero_points", paddle.to_tensor(np.zeros(groups, np.uint8)))
+            for role, (dtype, _) in buffers.items()
+        ]
+        for tensor in tensors:
+            _host.as_numpy(tensor).fill(0)
+        self._hold(_host.Stacked(format, [_host.to_device(tensor) for tensor in tensors]))
 
     @classmethod
     def from_gptq(
@@ -69,98 +72,180 @@ class QuantizedExperts(PackedWeight, paddle.nn.Layer):
         g_idx: Stack | None = None,
         checkpoint_format: str = "gptq",
     ) -> "QuantizedExperts":
-        """Takes over the weights of a GPTQ checkpoint, exactly.
-
-        Each tensor or NumPy array has a leading expert dimension, or is a list of the experts'.
+        """Takes over the weights of a GPTQ checkpoint.
 
         Args:
             qweight: ``[K * bits / 32, M]`` int32, packed along ``K`` from the low bits.
-            qzeros: ``[K / group_size, M * bits / 32]`` int32, packed along ``M``.
-            scales: ``[K / group_size, M]``, of a float dtype.
+            qzeros: ``[G, M * bits / 32]`` int32, packed along ``M``.
+            scales: ``[G, M]``, of a float dtype.
             bits: 4 or 8.
-            g_idx: ``[K]``, each row's group. Give it if the checkpoint has it: one that reorders
-                rows is refused, and could not be noticed otherwise.
+            g_idx: ``[K]``, each row's group. Give it if the checkpoint has it: it shows a short
+                last group, and reordered rows, which are refused.
             checkpoint_format: ``"gptq"`` stores each zero point minus one, ``"gptq_v2"`` as it is.
         """
-        bits = _arguments.integer("bits", bits)
-        experts = read_gptq(qweight, qzeros, scales, bits, g_idx, checkpoint_format)
-        return cls._from_packed(experts, qweight, bits)
+        bits, reader = _arguments.integer("bits", bits), _foreign.Gptq(checkpoint_format)
+        stacks: dict[str, Any] = {"qweight": qweight, "qzeros": qzeros, "scales": scales}
+        for_all = []
+        if isinstance(g_idx, Array) and g_idx.ndim == 1:
+            for_all.append(named("g_idx", g_idx))
+        elif g_idx is not None:
+            stacks["g_idx"] = g_idx
+        experts = (reader.read(*own, *for_all, bits=bits) for own in in_step(stacks, g_idx=1))
+        layer = cls._from_matrices(experts, len(qweight))
+        reader.warn(stacklevel=2)
+        return layer
 
     @classmethod
-    def _from_packed(
-        cls, experts: Iterable[PackedExpert], source: Sized, bits: int
+    def from_awq(
+        cls, qweight: Stack, qzeros: Stack, scales: Stack, group_size: int | None = None
     ) -> "QuantizedExperts":
-        """`source` has an entry for each expert, once `experts` has checked it."""
-        experts = iter(experts)
-        first = next(experts)
-        inner, columns = len(first.words) * values_per_word(bits), first.words.shape[1]
-        layer = cls([len(source), inner, columns], bits, inner // len(first.scales))
-        buffers = layer.words, layer.scale_bits, layer.zero_points
-        for expert, (words, scales, zero_points) in enumerate(itertools.chain([first], experts)):
-            arrays = words, scales.view(np.int32), zero_points
-            for buffer, array in zip(buffers, arrays, strict=True):
-                piece = paddle.to_tensor(np.ascontiguousarray(array[None]), place=buffer.place)
-                buffer._slice(expert, expert + 1).copy_(piece, True)
-        return layer
+        """Takes over the 4-bit weights of an AWQ checkpoint of ``version: gemm``.
+
+        Args:
+            qweight: ``[K, M / 8]`` int32.
+            qzeros: ``[G, M / 8]`` int32.
+            scales: ``[G, M]``, of a float dtype.
+            group_size: needed unless the groups are equal and a power of two, or there is one.
+        """
+        sizes = _known(group_size)
+        tensors = in_step({"qweight": qweight, "qzeros": qzeros, "scales": scales})
+        experts = (_foreign.read_awq(*own, group_sizes=sizes) for own in tensors)
+        return cls._from_matrices(experts, len(qweight))
+
+    @classmethod
+    def from_compressed_tensors(
+        cls,
+        weight_packed: Stack,
+        weight_scale: Stack,
+        weight_zero_point: Stack | None = None,
+        bits: int = 4,
+        group_size: int | None = None,
+    ) -> "QuantizedExperts":
+        """Takes over the weights of a compressed-tensors checkpoint, ``pack-quantized``.
+
+        Args:
+            weight_packed: ``[M, K * bits / 32]`` int32.
+            weight_scale: ``[M, G]``, of a float dtype.
+            weight_zero_point: ``[M * bits / 32, G]`` int32, or None if the weights are symmetric.
+            bits: 4 or 8.
+            group_size: as for ``from_awq``.
+        """
+        bits, sizes = _arguments.integer("bits", bits), _known(group_size)
+        stacks = {"weight_packed": weight_packed, "weight_scale": weight_scale}
+        if weight_zero_point is not None:
+            stacks["weight_zero_point"] = weight_zero_point
+        read = _foreign.read_compressed_tensors
+        experts = (read(*own, bits=bits, group_sizes=sizes) for own in in_step(stacks))
+        return cls._from_matrices(experts, len(weight_packed))
+
+    @classmethod
+    def from_fp8(
+        cls, weight: Stack, weight_scale_inv: Stack, block_size: Sequence[int] = (128, 128)
+    ) -> "QuantizedExperts":
+        """Takes over weights in block FP8, as DeepSeek and Qwen3 publish them.
+
+        Args:
+            weight: ``[M, K]`` float8_e4m3fn, or its bits as uint8 or int8.
+            weight_scale_inv: each block's factor, of a float dtype. Edge blocks may be partial.
+            block_size: along ``M`` and along ``K``.
+        """
+        block = _foreign.checked_block_size("block_size", block_size)
+        tensors = in_step({"weight": weight, "weight_scale_inv": weight_scale_inv})
+        experts = (_foreign.read_fp8(*own, block_size=block) for own in tensors)
+        return cls._from_matrices(experts, len(weight))
+
+    @classmethod
+    def from_mxfp4(cls, blocks: Stack, scales: Stack) -> "QuantizedExperts":
+        """Takes over weights in MXFP4, as GPT-OSS publishes them.
+
+        Args:
+            blocks: ``[M, K / 32, 16]`` uint8, with the even ``k`` in the low nibble.
+            scales: ``[M, K / 32]`` uint8; a block's factor is ``2 ** (scale - 127)``.
+        """
+        tensors = in_step({"blocks": blocks, "scales": scales}, blocks=3)
+        return cls._from_matrices((_foreign.read_mxfp4(*own) for own in tensors), len(blocks))
 
     def dequantize(self, dtype: Any = "float32") -> paddle.Tensor:
         """The weights ``[E, K, M]``, all at once, in any float dtype."""
-        return _dequantize(self.words, self.scale_bits, self.zero_points, self.bits, dtype)
+        return self.expand(dtype)
 
-    def set_state_dict(
-        self, state_dict: dict[str, Any], use_structured_name: bool = True
-    ) -> tuple[list[str], list[str]]:
-        """As for any layer, but a tensor that is missing or does not fit is an error."""
-        for name, own in self._buffers.items():
-            key = name if use_structured_name else own.name
-            if key not in state_dict:
-                raise ValueError(
-                    f"{key} is missing: the state dict holds {list(state_dict)}, but must hold "
-                    f"{list(self._buffers)}. Other weights need quantize_experts or from_gptq."
-                )
-            CheckedBuffer(key, name, own, self._layout()).check(state_dict[key])
-        return super().set_state_dict(state_dict, use_structured_name)
-
-    set_dict = load_dict = set_state_dict
+    def check_state(self, role: str, key: str, value: Any) -> None:
+        own = getattr(self, role)
+        if not isinstance(value, Array):
+            raise TypeError(
+                f"{key} must be a tensor or a NumPy array, but is of type {type(value).__name__}"
+            )
+        given, needed = (f"{_host.dtype_name(t)} of shape {list(t.shape)}" for t in (value, own))
+        if given != needed:
+            raise ValueError(
+                f"{key} is {given}, but this layer ({self.extra_repr()}) needs {needed}"
+            )
+        if role != "layout":
+            FORMATS[self.format].buffers[role].check(named(key, value))
+        elif value.tolist() != self._layout():
+            raise ValueError(
+                f"{key} describes weights with {_describe(value.tolist())}, but this layer takes "
+                f"only {_describe(self._layout())}"
+            )
 
     def extra_repr(self) -> str:
-        return f"shape={self.shape}, bits={self.bits}, group_size={self.group_size}"
+        kind = f"bits={self.bits}" if self.zero_points is not None else f"format={self.format!r}"
+        return f"shape={self.shape}, {kind}, group_size={self.group_size}"
+
+    @classmethod
+    def _from_matrices(cls, matrices: Iterable[_host.Matrix], experts: int) -> "QuantizedExperts":
+        return cls._holding(_host.stack(matrices, experts))
+
+    @classmethod
+    def _holding(cls, weights: _host.Stacked) -> "QuantizedExperts":
+        """Without the constructor's zeros, which would double the memory."""
+        _require_dynamic_mode()
+        layer = cls.__new__(cls)
+        layer._hold(weights)
+        return layer
+
+    def _hold(self, weights: _host.Stacked) -> None:
+        super().__init__()
+        self.format, self.bits = weights.format, FORMATS[weights.format].bits
+        (experts, word_rows, columns), groups = (
+            weights.tensors[0].shape,
+            weights.tensors[1].shape[1],
+        )
+        self.shape = [experts, word_rows * 32 // self.bits, columns]
+        self.group_size = self.shape[1] // groups
+        # Loaded first, so that weights of another layout get the error that says so.
+        self.register_buffer("layout", paddle.to_tensor(self._layout(), "int32"))
+        for role, tensor in zip(FORMATS[self.format].buffers, weights.tensors, strict=True):
+            self.register_buffer(role, tensor)
+        if not hasattr(self, "zero_points"):
+            self.zero_points = None
 
     def _layout(self) -> list[int]:
-        return [VERSION, *self.shape, self.bits, self.group_size]
-
-    def _apply(self, func: Any, device: Any, dtype: Any, *rest: Any, **options: Any) -> None:
-        """Behind ``Layer.to``, which would cast integer buffers too."""
-        super()._apply(func, device, None, *rest, **options)
-
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        include_non_persistable_buffer: bool = False,
-        use_hook: bool = True,
-        *rest: Any,
-        **options: Any,
-    ) -> Any:
-        """A parent's ``set_state_dict`` calls no method of a child but this, without hooks."""
-        flags = include_sublayers, structured_name_prefix, include_non_persistable_buffer, use_hook
-        state = super()._state_dict_impl(destination, *flags, *rest, **options)
-        if not use_hook:
-            for role, buffer in self._buffers.items():
-                key = structured_name_prefix + role
-                state[key] = CheckedBuffer(key, role, buffer, self._layout())
-        return state
+        return [FORMATS[self.format].tag, *self.shape, self.bits, self.group_size]
 
 
-@graph_op
-def _dequantize(
-    words: paddle.Tensor,
-    scale_bits: paddle.Tensor,
-    zero_points: paddle.Tensor,
-    bits: int,
-    dtype: Any,
-) -> paddle.Tensor:
-    name = convert_dtype(dtype).replace("uint16", "bfloat16")  # which Paddle names by its storage
-    packed = {"words": words, "scale_bits": scale_bits, "zero_points": zero_points}
-    return call("dequantize", **packed, bits=bits, dtype=name)[0]
+def _require_dynamic_mode() -> None:
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError(
+            "QuantizedExperts must be created in dynamic mode; use paddle.jit.to_static on the "
+            "model that holds it"
+        )
+
+
+def _format_named(format: str | None, bits: int | None) -> str:
+    bits = None if bits is None else _arguments.integer("bits", bits)
+    if format is None:
+        return f"int{32 // values_per_word(4 if bits is None else bits)}"
+    if _arguments.text("format", format) not in FORMATS:
+        raise ValueError(f"format must be one of {list(FORMATS)}, but is {format!r}")
+    if bits not in (None, FORMATS[format].bits):
+        raise ValueError(f"format {format!r} has {FORMATS[format].bits} bits, but bits is {bits}")
+    return format
+
+
+def _known(group_size: int | None) -> list[int]:
+    return [] if group_size is None else [_arguments.integer("group_size", group_size)]
+
+
+def _describe(layout: list[int]) -> str:
+    return ", ".join(f"{field}={n}" for field, n in zip(_LAYOUT_FIELDS, layout, strict=True))

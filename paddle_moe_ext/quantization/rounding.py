@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sized
 import numpy as np
 
 from .. import _arguments
-from ._format import PackedExpert, field_shifts, resolve_group_size, values_per_word
-from ._sources import Array, each_expert, to_float32
+from .._library import library
+from ._format import stored_group_size, values_per_word
+from ._host import Matrix, with_contiguous_rows
+from ._sources import FLOATS, Array, Named, each_expert
 from .layer import QuantizedExperts
 
 
@@ -22,6 +24,7 @@ def quantize_experts(
             Give a generator to load each expert only when its turn comes.
         bits: 4 or 8.
         group_size: how many values of ``K`` share a scale and a zero point; -1 for all of them.
+            One that does not divide ``K`` becomes ``gcd(K, group_size)``.
 
     Examples:
         >>> import paddle
@@ -32,31 +35,26 @@ def quantize_experts(
     bits = _arguments.integer("bits", bits)
     group_size = _arguments.integer("group_size", group_size)
     values_per_word(bits)
-    experts: Iterable[PackedExpert] = (
-        _round(name, matrix, bits, group_size) for name, matrix in each_expert("weight", weight)
+    experts: Iterable[Matrix] = (
+        round_matrix(matrix, bits, group_size) for matrix in each_expert("weight", weight)
     )
     if not isinstance(weight, Sized):  # a generator's experts are counted once they are packed
         weight = experts = list(experts)
-    return QuantizedExperts._from_packed(experts, weight, bits)
+    return QuantizedExperts._from_matrices(experts, len(weight))
 
 
-def _round(name: str, matrix: Array, bits: int, group_size: int) -> PackedExpert:
-    inner, columns = matrix.shape
-    group_size = resolve_group_size(name, inner, bits, group_size)
-    groups = to_float32(name, matrix).reshape(-1, group_size, columns)
-    top = 2**bits - 1
-    low = np.minimum(groups.min(axis=1, keepdims=True), 0).astype(np.float64)
-    high = np.maximum(groups.max(axis=1, keepdims=True), 0)
-    scales = ((high - low) / top).astype(np.float32)
-    steps = np.where(scales > 0, scales, np.float32(1))
-    zero_points = np.clip(np.rint(-low / steps), 0, top).astype(np.uint8)
-
-    levels = groups / steps
-    np.rint(levels, out=levels)
-    levels += zero_points
-    fields = np.clip(levels, 0, top, out=levels).astype(np.uint8)
-    fields = fields.reshape(-1, values_per_word(bits), columns)
-    words = np.zeros((len(fields), columns), np.uint32)
-    for position, shift in enumerate(field_shifts(bits)):
-        words |= fields[:, position].astype(np.uint32) << shift
-    return PackedExpert(words.view(np.int32), scales[:, 0], zero_points[:, 0])
+def round_matrix(weight: Named, bits: int, group_size: int) -> Matrix:
+    """`weight` is [K, M], and may be a transposed view."""
+    values = weight.of_dtype(*FLOATS)
+    inner, columns = values.shape
+    size = stored_group_size(weight.name, inner, bits, group_size)
+    values = with_contiguous_rows(weight.in_float32() if values.dtype == np.float64 else values)
+    if values.dtype == "bfloat16":
+        values = values.view(np.uint16)
+    words = np.empty((inner * bits // 32, columns), np.int32)
+    scales = np.empty((inner // size, columns), np.float32)
+    zero_points = np.empty(scales.shape, np.uint8)
+    library.round_to_levels(values, bits, size, words, scales, zero_points)
+    if np.isnan(scales).any():
+        weight.in_float32()  # which raises, and says where the value lies
+    return Matrix(weight.name, f"int{bits}", (words, scales.view(np.int32), zero_points))

@@ -1,14 +1,16 @@
-"""QuantizedExperts: rounding, GPTQ checkpoints, state dicts and casts."""
+"""QuantizedExperts: rounding, state dicts and casts."""
 
 import copy
 import tracemalloc
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import paddle
 import pytest
 
 from paddle_moe_ext import QuantizedExperts, quantize_experts
+from paddle_moe_ext.quantization._sources import each_expert
 from support.quantized import Quantized
 from support.quantized_layers import layer_of
 from support.reference import FLOATS, assert_same_bits, cast, widen
@@ -48,6 +50,33 @@ def test_rounding_errs_by_at_most_half_a_step(device, bits, group_size, dtype):
     assert not restored[groups == 0].any()
 
 
+@each_width
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.parametrize("held_in", ["its own dtype", "float64"])
+def test_the_largest_values_stay_finite(bits, dtype, held_in):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    ends = np.linspace(-1, 1, 41)
+    values = np.zeros((1, 8, 2 * len(ends)))
+    values[0, 0], values[0, 1] = np.repeat([largest, -largest], len(ends)), [*ends * largest] * 2
+    values = widen(cast(values, dtype)).astype(np.float64)
+    source = values if held_in == "float64" else to_tensor(cast(values, dtype))
+    layer = quantize_experts(source, bits, 8)
+    restored = widen(layer.dequantize(dtype).numpy()).astype(np.float64)
+    step = layer.scale_bits.numpy().view(np.float32).astype(np.float64)
+    assert np.isfinite(restored).all()
+    assert (abs(layer.dequantize("float64").numpy() - values) <= step).all()
+
+
+@pytest.mark.parametrize(("inner", "held"), [(704, 64), (2880, 64), (96, 32), (16, 16)])
+def test_a_short_last_group_makes_smaller_groups(inner, held):
+    weight = np.random.default_rng(0).normal(size=(2, inner, 3)).astype(np.float32)
+    rebuilt = QuantizedExperts([2, inner, 3], 4, 128)
+    rebuilt.set_state_dict(quantize_experts(weight, 4, 128).state_dict())
+    assert rebuilt.group_size == held
+    expected = quantize_experts(weight, 4, held).dequantize().numpy()
+    assert_same_bits(rebuilt.dequantize().numpy(), expected)
+
+
 def test_rounding_by_hand():
     weight = np.float32([-1, 0, 0.2, 0.3, 1.1, 2, 3.3, 6.5]).reshape(1, 8, 1)
     state = quantize_experts(weight, group_size=-1).state_dict()
@@ -69,7 +98,10 @@ def test_every_kind_of_source_gives_the_same_weights():
     weight = np.random.default_rng(0).normal(size=(3, 16, 5)).astype(np.float32)
     expected = quantize_experts(weight, 4, 8).dequantize().numpy()
     strided = to_tensor(weight.transpose(0, 2, 1).copy()).transpose([0, 2, 1])
-    for source in (list(weight), tuple(map(to_tensor, weight)), iter(weight), strided):
+    columns_first = weight.transpose(0, 2, 1).copy().transpose(0, 2, 1)
+    spaced = weight.repeat(2, axis=2)
+    views = strided, columns_first, spaced[..., ::2], to_tensor(spaced)[..., ::2]
+    for source in (list(weight), tuple(map(to_tensor, weight)), iter(weight), *views):
         assert_same_bits(quantize_experts(source, 4, 8).dequantize().numpy(), expected)
 
 
@@ -87,6 +119,15 @@ def test_float_weights_are_never_all_in_memory():
     assert max(from_generator, from_tensor) < experts * np.prod(shape) * 4 / 4
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_stacked_tensor_is_read_where_it_lies(transposed):
+    """A slice's numpy() would copy all the experts, for each of them."""
+    weight = paddle.ones([4, 8, 16], "float32")
+    experts = each_expert("weight", weight.transpose([0, 2, 1]) if transposed else weight)
+    addresses = [expert.array.ctypes.data - weight.data_ptr() for expert in experts]
+    assert addresses == [0, 512, 1024, 1536]
+
+
 ONES = np.ones((2, 16, 4), np.float32)
 
 
@@ -95,7 +136,7 @@ ONES = np.ones((2, 16, 4), np.float32)
     [
         (ONES, {"bits": 3}, ValueError, "bits must be 4 or 8, but is 3"),
         (ONES, {"bits": 4.0}, TypeError, "bits must be an int"),
-        (ONES, {}, ValueError, r"weight\[0\] has K = 16 rows.* multiple of group_size 128"),
+        (ONES[:, :12], {}, ValueError, r"weight\[0\] has K = 12 rows.* multiple of 8 with 4 bits"),
         (ONES, {"group_size": 4}, ValueError, "positive multiple of 8 with 4 bits, but is 4"),
         (ONES, {"group_size": 0}, ValueError, "group_size must be -1 or"),
         (ONES[:, :12], {"group_size": -1}, ValueError, "K = 12 rows.* multiple of 8 with 4 bits"),
@@ -119,95 +160,18 @@ def test_rounding_refuses(weight, options, error, message):
 def test_the_constructor_refuses():
     with pytest.raises(ValueError, match=r"three positive sizes \[E, K, M\], but is \[2, 0, 4\]"):
         QuantizedExperts([2, 0, 4])
+    with pytest.raises(ValueError, match=r"format must be one of .*, but is 'nf4'"):
+        QuantizedExperts([2, 8, 4], format="nf4")
+    with pytest.raises(ValueError, match="format 'fp8' has 8 bits, but bits is 4"):
+        QuantizedExperts([2, 8, 4], 4, format="fp8")
     with static_program(), pytest.raises(RuntimeError, match="dynamic mode"):
         QuantizedExperts([1, 128, 4])
 
 
-@each_width
-@pytest.mark.filterwarnings("ignore:.*zero point of 0")
-@pytest.mark.parametrize("checkpoint_format", ["gptq", "gptq_v2"])
-@pytest.mark.parametrize("form", [np.asarray, to_tensor, lambda a: list(map(to_tensor, a))])
-@pytest.mark.parametrize("group_size", [16, 96])
-def test_gptq_is_read_exactly(device, bits, checkpoint_format, form, group_size):
-    weight = random(bits, (3, 96, 24), group_size)
-    weight.zeros[0, 0, :2] = 0, 2**bits - 1
-    tensors = map(form, weight.gptq(checkpoint_format))
-    layer = QuantizedExperts.from_gptq(*tensors, bits, checkpoint_format=checkpoint_format)
-    assert (layer.shape, layer.group_size) == ([3, 96, 24], group_size)
-    assert_holds(layer, weight)
-
-
-@pytest.mark.parametrize(("checkpoint_format", "zero"), [("gptq", 8), ("gptq_v2", 7)])
-def test_gptq_by_hand(checkpoint_format, zero):
-    """Symmetric checkpoints store 0x77777777 for a zero point of 8."""
-    qweight, qzeros = np.full((1, 1, 8), 0x76543210, np.int32), np.int32([[[0x67777777]]])
-    scales = np.full((1, 1, 8), 0.5, np.float16)
-    layer = QuantizedExperts.from_gptq(qweight, qzeros, scales, checkpoint_format=checkpoint_format)
-    expected = (np.arange(8)[:, None] - ([zero] * 7 + [zero - 1])) * 0.5
-    np.testing.assert_array_equal(layer.dequantize().numpy()[0], expected)
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_gptq_scales_of_any_dtype(dtype):
-    weight = random()
-    scales = cast(weight.scales, dtype)
-    weight.scales = widen(scales).astype(np.float32)
-    tensors = *weight.gptq("gptq_v2")[:2], to_tensor(scales)
-    assert_holds(QuantizedExperts.from_gptq(*tensors, checkpoint_format="gptq_v2"), weight)
-
-
-def test_g_idx_confirms_an_unusual_group_size():
-    weight = random(shape=(2, 192, 8), group_size=96)
-    tensors, order = weight.gptq("gptq_v2"), np.arange(192, dtype=np.int32) // 96
-    for g_idx in (order, to_tensor(order), np.stack([order] * 2), [order] * 2):
-        assert_holds(QuantizedExperts.from_gptq(*tensors, 4, g_idx, "gptq_v2"), weight)
-    # The same shapes come from groups of 128 and 64.
-    with pytest.raises(ValueError, match=r"scales\[0\] has 2 groups for the K = 192 rows"):
-        QuantizedExperts.from_gptq(*tensors)
-    with pytest.raises(ValueError, match="g_idx puts row 96 in group 0"):
-        QuantizedExperts.from_gptq(*tensors, g_idx=np.arange(192) // 128)
-
-
-def test_a_wrapped_zero_point_is_reported():
-    weight = random()
-    weight.zeros[:] = 8
-    weight.zeros[1:, 0, 3] = 0
-    with pytest.warns(UserWarning, match=r"qzeros\[1\] holds a zero point of 0") as caught:
-        QuantizedExperts.from_gptq(*weight.gptq("gptq"))
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-QWEIGHT, QZEROS, SCALES = random().gptq("gptq_v2")
-ORDER = np.arange(64) // 32
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"bits": 3}, "bits must be 4 or 8, but is 3"),
-        ({"bits": 8}, r"qzeros\[0\] has shape \[2, 2\], but qweight\[0\].* 8 bits needs \[2, 4\]"),
-        ({"checkpoint_format": "marlin"}, "must be 'gptq' or 'gptq_v2', but is 'marlin'"),
-        ({"g_idx": ORDER[::-1]}, "g_idx puts row 0 in group 1.*desc_act"),
-        ({"g_idx": [ORDER, ORDER, ORDER[::-1]]}, r"g_idx\[2\] puts row 0 in group 1"),
-        ({"g_idx": ORDER[:32]}, r"g_idx has shape \[32\], but must have \[64\]"),
-        ({"g_idx": [ORDER]}, "g_idx holds 1 experts, but qweight holds 3"),
-        ({"g_idx": ORDER.astype(np.float32)}, "g_idx must be int32 or int64, but is float32"),
-        ({"qweight": QWEIGHT[0]}, "qweight must have 3 dimensions"),
-        ({"qweight": QWEIGHT[:, :7]}, "2 groups for the K = 56 rows"),
-        ({"qweight": QWEIGHT[:, :1]}, "multiple of 8 with 4 bits, but is 4"),
-        ({"qweight": QWEIGHT[..., :12]}, "must have a multiple of 8 columns"),
-        ({"qweight": QWEIGHT.astype(np.int16)}, r"qweight\[0\] must be int32.* but is int16"),
-        ({"qzeros": QZEROS.astype(np.float32)}, r"qzeros\[0\] must be int32.* but is float32"),
-        ({"qzeros": QZEROS[:2]}, "qzeros holds 2 experts, but qweight holds 3"),
-        ({"scales": SCALES[..., :8]}, r"scales\[0\] has shape \[2, 8\].* needs \[2, 16\]"),
-        ({"scales": [*SCALES[:2], SCALES[2, :1]]}, r"scales\[2\] has shape \[1, 16\]"),
-        ({"scales": SCALES * np.inf}, r"scales\[0\] must be finite in float32, but holds -?inf"),
-    ],
-)
-def test_gptq_refuses(changes, message):
-    good = {"qweight": QWEIGHT, "qzeros": QZEROS, "scales": SCALES, "checkpoint_format": "gptq_v2"}
-    with pytest.raises(ValueError, match=message):
-        QuantizedExperts.from_gptq(**(good | changes))
+@pytest.mark.parametrize("shape", [[2**20, 2**23, 2**22], [2**31 - 8] * 3, [2**16, 2**19, 2**20]])
+def test_an_impossible_size_is_a_memory_error(shape):
+    with pytest.raises(MemoryError, match="no memory for int32 weights"):
+        QuantizedExperts(shape)
 
 
 @pytest.mark.parametrize("return_numpy", [False, True])
@@ -244,7 +208,7 @@ def with_tensor(name, change):
         (lambda: layer_of(random(8, (3, 32, 16), 16)).state_dict(), "layout .*bits=8.*bits=4"),
         (lambda: layer_of(random(group_size=16)).state_dict(), "layout .*group_size=16"),
         (lambda: layer_of(random(shape=(2, 64, 16))).state_dict(), "layout .*experts=2"),
-        (lambda: with_tensor("layout", lambda a: a + (a == 1)), "layout .*version=2.*version=1"),
+        (lambda: with_tensor("layout", lambda a: a + (a == 1)), "layout .*tag=2.*tag=1"),
         (lambda: with_tensor("words", np.float32), "words is float32.* needs int32"),
         (lambda: with_tensor("scale_bits", lambda a: a | 0x7FC00000), "scale_bits must be finite"),
         (lambda: with_tensor("zero_points", lambda a: a | 16), "zero_points holds 31.* below 16"),
@@ -255,8 +219,7 @@ def test_loading_refuses(make_state, message, nested):
     model, prefix = (paddle.nn.LayerDict({"down": layer}), "down.") if nested else (layer, "")
     with pytest.raises(ValueError, match=f"^{prefix}{message}"):
         model.set_state_dict({prefix + key: value for key, value in make_state().items()})
-    if message.startswith("layout") or not nested:
-        assert not layer.words.numpy().any()
+    assert not any(t.numpy().any() for t in (layer.words, layer.scale_bits, layer.zero_points))
 
 
 def test_a_state_dict_without_hooks_saves_and_loads(tmp_path):
@@ -271,8 +234,8 @@ def test_a_state_dict_without_hooks_saves_and_loads(tmp_path):
 
 def test_loading_refuses_missing_and_short_tensors():
     layer = QuantizedExperts([3, 64, 16], 4, 32)
-    with pytest.raises(ValueError, match=r"layout is missing.*\['qweight'\].*from_gptq"):
-        layer.set_state_dict({"qweight": QWEIGHT})
+    with pytest.raises(ValueError, match=r"layout is missing.*\['qweight'\]"):
+        layer.set_state_dict({"qweight": random().words})
     with pytest.raises(ValueError, match=r"words is int32 of shape \[2, 8, 16\].*\[3, 8, 16\]"):
         layer.set_state_dict(with_tensor("words", lambda a: a[:2]))
 
