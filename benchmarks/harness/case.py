@@ -9,8 +9,11 @@ import numpy as np
 from support import reference
 
 OURS = "paddle_moe_ext"  # every contestant of ours starts with this, and must not fail
-LIMIT, FILL = "memory limit", "fill"
+LIMIT, FILL, MATMUL = "memory limit", "fill", "one paddle.matmul"
 DECODING, HOT_LOOP = "decoding", "hot-loop"  # models that are timed in a way of their own
+# Grouped, and with our output cache off. The setting is process-wide and empties the cache, so a
+# contestant with it cannot take turns with one without.
+UNCACHED = "uncached"
 PEER_TOLERANCE = 0.05  # some of them add in bfloat16
 
 
@@ -22,7 +25,7 @@ class Workload:
     hidden: int
     experts: int
     dtype: str
-    indices: str = "grouped"  # by expert; or shuffled, dropped (25% of slots), row0
+    indices: str = "grouped"  # by expert; or shuffled, dropped (25% of slots), row0, UNCACHED
 
     def __str__(self):
         return f"{self.model} S={self.tokens} {self.dtype} {self.indices}"

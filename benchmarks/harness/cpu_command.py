@@ -9,9 +9,11 @@ import paddle
 
 import paddle_moe_ext as ext
 from harness import RESULTS, operators, results
-from harness.case import OURS
+from harness.case import OURS, UNCACHED
 from harness.contest import Contest
 from harness.cpu_machine import CpuMachine
+
+CACHE_LIMIT = ext.get_cache_limit()
 
 
 def _versions():
@@ -26,6 +28,7 @@ def _versions():
 
 def _measure(machine, name, module, options):
     for workload in operators.chosen_workloads(name, module, options):
+        ext.set_cache_limit(0 if workload.indices == UNCACHED else CACHE_LIMIT)
         case = module.Case(workload.cut_to(options.elements))
         if makers := case.on_cpu():
             counts = options.threads or case.threads

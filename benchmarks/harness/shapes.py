@@ -33,6 +33,11 @@ def hot_loop_workload():
     return Workload(HOT_LOOP, 1, *MODELS["DeepSeek-V3"][1:], "bfloat16")
 
 
+def tiny_workload():
+    """So small that the call is all of the cost."""
+    return Workload(HOT_LOOP, 1, 2, 64, 4, "float32")
+
+
 @functools.lru_cache(maxsize=2)
 def _random_pool(dtype):
     return reference.cast(np.random.default_rng(0).random(2**22 + 15, np.float32) - 0.5, dtype)

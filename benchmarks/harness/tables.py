@@ -1,5 +1,7 @@
 """Picks figures out of recorded cases, and writes them as Markdown."""
 
+import statistics
+
 from harness.case import OURS
 from harness.shapes import MODELS
 
@@ -10,6 +12,10 @@ def select(cases, **fields):
 
 def at_model_shapes(cases):
     return [case for case in select(cases, indices="grouped") if case["model"] in MODELS]
+
+
+def on_most_threads(cases):
+    return select(cases, threads=max((case["threads"] for case in cases), default=0))
 
 
 def grouped(cases, *fields):
@@ -47,17 +53,19 @@ def percent(value):
     return f"{value:.0%}"
 
 
+def ratios(cases, name, phase):
+    return [value for case in cases if (value := ratio(case, name, phase)) is not None]
+
+
+def typical(cases, name, phase, style=times, choose=statistics.median):
+    """One figure for the ratios of all these cases."""
+    values = ratios(cases, name, phase)
+    return style(choose(values)) if values else "-"
+
+
 def ratio_range(cases, name, phase, style=times):
-    values = [value for case in cases if (value := ratio(case, name, phase)) is not None]
-    if not values:
-        return "-"
-    unsteady = any(entry.get("unsteady") for case in cases for entry in _entries(case, name))
-    return " to ".join(dict.fromkeys([style(min(values)), style(max(values))])) + "?" * unsteady
-
-
-def both_ranges(cases, name, style=times):
-    """Forward / forward + backward."""
-    return " / ".join(ratio_range(cases, name, phase, style) for phase in ("forward", "both"))
+    ends = (typical(cases, name, phase, style, choose) for choose in (min, max))
+    return " to ".join(dict.fromkeys(ends))
 
 
 def table(header, rows):

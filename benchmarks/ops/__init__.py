@@ -2,8 +2,9 @@
 
 WORKLOADS   a list of harness.case.Workload, the most telling first
 Case        a subclass of harness.case.Case: inputs, right answers and contestants
-figures     optional: (recorded cases) -> Markdown paragraphs for its marker in docs/benchmarks.md;
-            without it, the operator gets rows in that page's shared tables
+figures     optional: (recorded cases) -> Markdown paragraphs for its marker in any page of docs. If
+            there is no marker, docs/benchmarks.md shows them below the file's docstring. Without
+            this function, an operator at the models' shapes joins that page's shared chart
 draw        optional: (recorded cases, hardware) -> {file name in docs: matplotlib figure}
 
 These files import Paddle and PyTorch only inside functions, as each command lacks one of them.

@@ -7,7 +7,7 @@ import numpy as np
 
 import peers
 from harness import case, charts, shapes, tables
-from harness.case import DECODING, HOT_LOOP, LIMIT, OURS, Contestant, Work
+from harness.case import DECODING, HOT_LOOP, LIMIT, OURS, UNCACHED, Contestant, Work
 from harness.shapes import HEADLINE
 from support import kernel_calls, reference
 
@@ -26,7 +26,9 @@ WORKLOADS = [
         case.Workload(TENFOLD_MODEL, 820, *shapes.MODELS[HEADLINE][1:], "bfloat16", indices)
         for indices in ("shuffled", "row0")
     ),
+    *shapes.model_workloads(indices=UNCACHED),
     shapes.hot_loop_workload(),
+    shapes.tiny_workload(),
 ]
 
 
@@ -50,6 +52,9 @@ class Case(case.Case):
         self.live = reference.live_slots(self.index, self.weight, 0)
         if w.model in (HOT_LOOP, TENFOLD_MODEL):
             self.beside_limit, self.threads = False, (1,)
+        if w.indices == UNCACHED:
+            self.beside_limit, self.threads = False, (2,)
+        self.cpu_only = w.model == TENFOLD_MODEL or w.indices == UNCACHED
 
     def cast(self, values):
         return reference.cast(values, self.workload.dtype)
@@ -97,19 +102,21 @@ class Case(case.Case):
         if w.model == TENFOLD_MODEL:
             return makers | {TENFOLD: type(self)(replace(w, tokens=10 * w.tokens)).ours}
         makers["embedding_bag"] = lambda: peers.pytorch.embedding_bag(self, "cpu")
+        if w.model == HOT_LOOP and w.dtype == "float32":
+            makers[case.MATMUL] = lambda: peers.plain_paddle.tiny_matmul(self)
         # Plain Paddle needs a second a round, so it runs on one model, and without its slowest way.
         if w.model in (HEADLINE, DECODING) and w.indices == "grouped" and w.tokens != 256:
             makers |= self.plain_paddle("gather", "embedding")
         return makers
 
     def on_paddle_gpu(self):
-        if self.workload.model == TENFOLD_MODEL:
+        if self.cpu_only:
             return {}
         makers = {"built-in": lambda: peers.plain_paddle.builtin_combine(self, self.name)}
         return {OURS: self.ours, **makers, **self.plain_paddle("indexing", "gather", "embedding")}
 
     def on_gpu(self, library):
-        if self.workload.model == TENFOLD_MODEL:
+        if self.cpu_only:
             return {}
         arguments = self, library.device
         return {
@@ -124,27 +131,44 @@ class Case(case.Case):
 
 
 def figures(cases):
-    at_scale, decoding = tables.at_model_shapes(cases), tables.select(cases, model=DECODING)
+    at_scale = tables.on_most_threads(tables.at_model_shapes(cases))
+    uncached, decoding = (
+        tables.select(cases, indices=UNCACHED),
+        tables.select(cases, model=DECODING),
+    )
+    comparisons = {
+        "Share of the memory limit": (at_scale, LIMIT, tables.percent),
+        "Against `embedding_bag`": (at_scale, "embedding_bag", tables.times),
+        "The same at our worst shape": (at_scale, "embedding_bag", tables.times, min),
+        "Against it with our output cache off": (uncached, "embedding_bag", tables.times),
+        "The same at our worst shape, cache off": (uncached, "embedding_bag", tables.times, min),
+        "Against plain Paddle": (at_scale, "Paddle", tables.times),
+    }
     columns = {
-        "Of the memory limit": lambda group: tables.both_ranges(group, LIMIT, tables.percent),
-        "Against `embedding_bag`": lambda group: tables.both_ranges(group, "embedding_bag"),
-        "Against plain Paddle": lambda group: tables.both_ranges(group, "Paddle"),
+        f"{dtype} {title}": (dtype, phase)
+        for dtype in shapes.DTYPES
+        for phase, title in {"forward": "forward", "both": "with backward"}.items()
     }
     rows = [
-        [*key, *(cell(group) for cell in columns.values())]
-        for key, group in tables.grouped(at_scale, "dtype", "threads").items()
+        [label]
+        + [
+            tables.typical(tables.select(group, dtype=dtype), name, phase, *style)
+            for dtype, phase in columns.values()
+        ]
+        for label, (group, name, *style) in comparisons.items()
+        if group
     ]
     tenfold = {
         c["indices"]: tables.times(tables.ratio(c, TENFOLD, "both"))
         for c in tables.select(cases, model=TENFOLD_MODEL)
     }
     few = [
-        f"{tables.ratio_range(group, 'embedding_bag', 'forward')} at S={tokens}"
+        f"{tables.typical(group, 'embedding_bag', 'forward')} at S={tokens}"
         for (tokens,), group in tables.grouped(decoding, "tokens").items()
     ]
     return [
         "![Forward and backward times](cpu.svg)",
-        tables.table(["dtype", "Threads", *columns], rows),
+        tables.table(["", *columns], rows),
         "With a few tokens and cold caches, the frameworks' own code takes most of a call. There"
         f" `embedding_bag`'s forward time over ours is {', '.join(few)}.",
         f"Ten times the tokens take {tenfold['shuffled']} as long with shuffled indices, and"
@@ -153,8 +177,8 @@ def figures(cases):
 
 
 def draw(cases, hardware):
-    threads = max(c["threads"] for c in cases)
-    chosen = tables.select(tables.at_model_shapes(cases), dtype="bfloat16", threads=threads)
+    chosen = tables.select(tables.on_most_threads(tables.at_model_shapes(cases)), dtype="bfloat16")
+    threads = chosen[0]["threads"]
     bars = {OURS: OURS, "PyTorch embedding_bag": "embedding_bag", "memory limit (NumPy)": LIMIT}
     title = f"moe_combine_no_weight, bfloat16, {threads} threads of {hardware['cpu']}"
     panels = {"forward": "forward", "forward + backward": "both"}

@@ -5,6 +5,7 @@ import paddle.incubate.nn.functional as builtin
 import paddle.nn.functional as F
 
 from harness import in_paddle
+from harness.case import Contestant
 
 LOOKUPS = {
     "indexing": lambda x, index: x[index],
@@ -56,3 +57,10 @@ def builtin_gate_dispatch(case):
     return in_paddle.contestant(
         case, lambda x, probability: op(x, probability, *settings)[0], case.x, case.probability
     )
+
+
+def tiny_matmul(case):
+    """The yardstick for the cost of a call: one row by a square matrix, both in the cache."""
+    hidden = case.workload.hidden
+    row, matrix = paddle.ones([1, hidden]), paddle.ones([hidden, hidden])
+    return Contestant(lambda: paddle.matmul(row, matrix)).in_hot_loop()

@@ -9,9 +9,11 @@ from support import reference
 
 
 def _block(x, weights, gate_up, down, expert_id):
-    slots = expert_id.flatten().argsort(stable=True)
+    """No step reads a size back from the device, as bincount would."""
+    owners, slots = expert_id.flatten().sort(stable=True)
     tokens = slots // expert_id.shape[1]
-    ends = torch.bincount(expert_id.flatten(), minlength=len(down)).cumsum(0, dtype=torch.int32)
+    experts = torch.arange(len(down), device=x.device)
+    ends = torch.searchsorted(owners, experts, right=True, out_int32=True)
     gate, up = torch._grouped_mm(x[tokens], gate_up, ends).chunk(2, -1)
     outputs = torch._grouped_mm(F.silu(gate) * up * weights.flatten()[slots, None], down, ends)
     return torch.zeros_like(x).index_add_(0, tokens, outputs)

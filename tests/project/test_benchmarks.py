@@ -16,6 +16,7 @@ from harness import BENCHMARKS, gpu_command, operators, report_command, results,
 from harness.case import LIMIT, OURS, Case, Contestant, Work, Workload
 from harness.contest import Contest
 from harness.rounds import Timing, run_rounds
+from support import expert_reference
 from support.runners import run_python
 from support.tools import require
 
@@ -53,7 +54,6 @@ def test_a_contestant_that_never_settles_publishes_no_spread():
     timed = run_rounds(ScriptedMachine(), contestants, 5, seconds_each=60)
     case = {"model": "m", "tokens": 1, "dtype": "d", "indices": "i", "results": timed}
     assert "(unsteady)" in tables.in_full([case])
-    assert tables.ratio_range([case], "peer", "forward").endswith("?")
 
 
 class Ones(Case):
@@ -93,6 +93,19 @@ def test_ours_may_not():
         Contest(ScriptedMachine(), "op", case, {OURS: case.giving(2)})
 
 
+@pytest.mark.parametrize("listed", [False, True])
+def test_each_result_of_the_block_is_checked(listed):
+    case = OPERATORS["moe_experts"].Case(Workload("training", 8, 2, 16, 4, "float32"))
+    inputs = case.x, case.expert_id, case.weights, case.gate_up, case.down, case.dy
+    right = expert_reference.experts(*inputs)
+    contestant = Contestant(None, fetch=lambda array, _: array)
+    for spoilt in None, "y", "dx", "dweights", "dgate_up", "ddown":
+        names = "y", "dx", "dweights", "dgate_up", "ddown"
+        given = [a * (1.02 if name == spoilt else 1) for name, a in zip(names, right, strict=True)]
+        given = [*given[:3], *given[3], *given[4]] if listed else given
+        assert case.wrong_results(contestant, given) == [spoilt] * bool(spoilt)
+
+
 def cases_of(script, output, *arguments):
     run_python(BENCHMARKS / script, "--output", output, "--rounds=2", *arguments, timeout=1500)
     cases = results.load(output)["benchmark"]
@@ -118,13 +131,17 @@ def test_cpu_on_one_case(tmp_path):
 def test_cpu_rehearsal_and_its_report(tmp_path):
     require(HAS_TORCH and importlib.util.find_spec("matplotlib"), "PyTorch and matplotlib")
     cases = cases_of("cpu.py", tmp_path / "out.json", "--rehearse")
-    gpu_kernels = {"moe_grouped_matmul", "quantized_matmul"}
-    assert {case["op"] for case in cases} == set(OPERATORS) - gpu_kernels
-    assert failures(cases) == set()
+    for_the_gpu = {"moe_experts_full_size", "moe_grouped_matmul", "quantized_matmul"}
+    assert {case["op"] for case in cases} == set(OPERATORS) - for_the_gpu
+    assert failures(cases) == failures(cases, "wrong") == set()
     for (op,), own in tables.grouped(cases, "op").items():
         report = results.load(tmp_path / "out.json") | {"benchmark": own}
         results.save(tmp_path / "cpu" / f"{op}.json", report)
-    assert "Not recorded" not in report_command.pages(tmp_path)[report_command.PAGE]
+    text = "".join(report_command.pages(tmp_path).values())
+    assert "Not recorded" not in text and "output cache off" in text
+    for (op,), own in tables.grouped(cases, "op").items():
+        if hasattr(OPERATORS[op], "figures"):
+            assert OPERATORS[op].figures(own)[-1] in text
     assert report_command.PAGE.with_name("cpu.svg") in report_command.charts(tmp_path)
 
 
@@ -165,6 +182,11 @@ def test_gpu_rehearsal(tmp_path):
     )
     assert any("empty kernel" in case["results"] for case in report["benchmark"])
     assert report["sweep"]
+    blocks = tables.select(report["benchmark"], op="moe_experts_full_size")
+    assert {(case["model"], *case["results"]) for case in blocks} == {
+        ("training", OURS, "torch._grouped_mm"),
+        ("decoding", OURS, "torch._grouped_mm", "empty kernel"),
+    }
 
 
 def test_tests_that_run_out_of_time_still_say_what_failed(tmp_path):
@@ -228,7 +250,9 @@ def test_a_sticky_cuda_error_costs_one_case(tmp_path):
     flags = "--job=ours", "--rehearse", "--ops=moe_combine_no_weight", "--only=ERNIE-4.5-21B-A3B"
     assert subprocess.run([sys.executable, script, "gpu", *flags, f"--output={output}"]).returncode
     measured = [record["case"].split(" ", 2)[2] for record in results.load(output)["benchmark"]]
-    kinds = itertools.product(["grouped", "shuffled", "dropped", "row0"], ["bfloat16", "float32"])
+    kinds = itertools.product(
+        ["grouped", "shuffled", "dropped", "row0", "uncached"], ["bfloat16", "float32"]
+    )
     expected = [f"{dtype} {indices}" for indices, dtype in kinds]
     assert measured == [case for case in expected if case != "bfloat16 dropped"]
 
@@ -236,10 +260,3 @@ def test_a_sticky_cuda_error_costs_one_case(tmp_path):
 def test_docs_show_the_stored_results():
     stale = [path for path, text in report_command.pages().items() if path.read_text() != text]
     assert stale == [], "run `python benchmarks report`"
-
-
-def test_own_figures_have_a_place_on_the_page():
-    markers = {
-        match[2] for match in report_command.MARKER.finditer(report_command.PAGE.read_text())
-    }
-    assert {op for op, module in OPERATORS.items() if hasattr(module, "figures")} <= markers
