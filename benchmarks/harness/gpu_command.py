@@ -45,7 +45,7 @@ def plan(options, output):
     def pytest(selection, markers="not large"):
         # A rehearsal shows that the command works. The tests themselves run under pytest.
         selection = f"{target} and ({'replay' if options.rehearse else selection})"
-        flags = ["-q", "-p", "no:cacheprovider", "--slow", "--maxfail=20", "--tb=short"]
+        flags = [*gpu_tools.PYTEST_FLAGS, "--slow", "--maxfail=20", "--tb=short"]
         files = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/kernels/test_*.py"))
         files = dict.fromkeys([*FIRST_TESTS, *files])
         return ["-m", "pytest", *flags, "-m", markers, "-k", selection, *files]

@@ -15,6 +15,8 @@ from support import native_build
 # memory, which routing uses; synccheck sees a barrier or shuffle that some threads skip.
 SANITIZERS = {"memcheck": ["--padding", "256"], "synccheck": [], "initcheck": [], "racecheck": []}
 FOUND_A_FAULT = 9
+# Without the options of pyproject.toml, which need pytest-xdist.
+PYTEST_FLAGS = ["-q", "-p", "no:cacheprovider", "-o", "addopts="]
 
 
 def reports_a_fault(log):
@@ -79,17 +81,7 @@ def smoke_pytorch(options):
 
 
 def smoke_pytest(_):
-    _run(
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "--co",
-        "-qq",
-        "tests/kernels",
-    )
+    _run(sys.executable, "-m", "pytest", *PYTEST_FLAGS, "--co", "-qq", "tests/kernels")
 
 
 JOBS = {

@@ -1,11 +1,12 @@
-"""One driver per way of running the kernels. Choose among them with -k."""
+"""One driver per way of running the kernels that this machine has. Choose among them with -k."""
 
 import pytest
 
-from support.kernel_paths import CPU_PATHS, CUDA_PATHS, is_slow, start_driver
+from support.kernel_paths import CPU_PATHS, CUDA_PATHS, has_hardware, is_slow, start_driver
 
 
 def _params(paths):
+    paths = filter(has_hardware, paths)
     return [pytest.param(path, marks=[pytest.mark.slow] * is_slow(path)) for path in paths]
 
 

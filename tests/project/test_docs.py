@@ -48,9 +48,9 @@ def test_links(page):
 
 
 def test_every_operator_has_a_section_with_a_call():
-    sections = dict(
-        re.findall(r"^## (\w+)\n(.*?)(?=^## )", (ROOT / "docs/api.md").read_text(), re.M | re.S)
-    )
+    pages = [path for path in PAGES if path.name in ("api.md", "experts.md", "layer.md")]
+    section = re.compile(r"^## (\w+)\n(.*?)(?=^## |\Z)", re.M | re.S)
+    sections = dict(found for page in pages for found in section.findall(page.read_text()))
     for name in ext.__all__:
         if name.startswith("moe_"):
             assert re.search(rf"```python[^`]*{name}\b", sections[name]), name

@@ -118,7 +118,9 @@ def test_uv_project_and_a_new_clone_of_it(user, paddle):
     user.run(f"uv add {paddle} && {activate} && uv add --no-workspace ./source")
     user.check(".venv", paddle)
     user.run("rm -r .venv uv-cache")
-    user.run(f"uv venv && {activate} && uv sync --frozen --no-install-package paddle-moe-ext && uv sync")
+    user.run(
+        f"uv venv && {activate} && uv sync --frozen --no-install-package paddle-moe-ext && uv sync"
+    )
     user.check(".venv", paddle)
 
 

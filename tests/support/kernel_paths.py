@@ -33,18 +33,20 @@ def processor_has(isa):
     return NEEDED_FLAGS.get(isa, set()) <= set(Path("/proc/cpuinfo").read_text().split())
 
 
+def has_hardware(path):
+    return bool(shutil.which("nvidia-smi")) if path == "cuda-gpu" else processor_has(path)
+
+
 @functools.cache
 def _command(path):
+    if not has_hardware(path):
+        pytest.skip(f"needs hardware for {path}")
     if _is_emulated(path):
         tools = shutil.which(native_build.CROSS_COMPILER) and shutil.which("qemu-aarch64")
         require(tools, f"{native_build.CROSS_COMPILER} and qemu-aarch64")
         return ["qemu-aarch64", native_build.build("cpu-arm")]
     if path in CPU_PATHS:
-        if not processor_has(path):
-            pytest.skip(f"needs a processor with {path}")
         return [native_build.build("cpu-sanitized")]
-    if path == "cuda-gpu" and not shutil.which("nvidia-smi"):
-        pytest.skip("needs a GPU")
     require(toolchain.find_nvcc(), "the CUDA toolkit")
     if path == "cuda-gpu":
         wrapper = shlex.split(os.environ.get("MOE_GPU_WRAPPER", ""))  # such as compute-sanitizer

@@ -1,5 +1,6 @@
 """Compiles the shipped kernels without Paddle: as a driver program, or as a shared library."""
 
+import fcntl
 import functools
 import hashlib
 import os
@@ -86,11 +87,13 @@ def _contents(names, overlay):
 
 def _make(name, key, command):
     output = CACHE / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}-{name}"
-    if not output.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        partial = output.with_name(f"{os.getpid()}-{output.name}")
-        subprocess.run([*command, "-o", partial], check=True, cwd=ROOT)
-        partial.rename(output)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(f"{output}.lock", "w") as lock:  # so that test processes share the work
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not output.exists():
+            partial = output.with_name(f"partial-{output.name}")
+            subprocess.run([*command, "-o", partial], check=True, cwd=ROOT)
+            partial.rename(output)
     return output
 
 
