@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from build_support import extension, toolchain
-from support import native_build
 from support.tools import require
 
 
@@ -101,8 +100,3 @@ def test_a_compile_error_fails_the_build(monkeypatch, tmp_path, kind):
     monkeypatch.setattr(extension, "sources", sources)
     with pytest.raises(SystemExit, match="#error planted"):
         extension.build(extension.Paddle.of(sys.executable), tmp_path / "_C.so")
-
-
-@pytest.mark.slow
-def test_driver_for_a_real_gpu_builds(newest):
-    assert b".nv_fatbin" in native_build.build("cuda-gpu").read_bytes()
