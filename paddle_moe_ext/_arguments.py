@@ -48,6 +48,11 @@ def each(value: Any, function: Callable[[paddle.Tensor], Any]) -> Any:
     return None if value is None else function(value)
 
 
+def dtype_name(array: Any) -> str:
+    """Such as "float32", for NumPy's arrays and for the tensors of each of Paddle's modes."""
+    return str(array.dtype).rpartition(".")[2].lower()
+
+
 def integer(name: str, value: Any) -> int:
     if isinstance(value, paddle.Tensor) and value.size == 1:
         value = value.item()

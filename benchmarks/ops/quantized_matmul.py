@@ -9,7 +9,7 @@ import numpy as np
 from harness.case import OURS, Contestant, Work
 from ops import moe_grouped_matmul
 from ops.quantized_experts import EIGHT_BITS, GROUP_SIZE, UNQUANTIZED, packed_bytes
-from support import quantized_calls, reference
+from support import matmul_calls, quantized_calls, reference
 from support.quantized import Quantized
 
 WORKLOADS = [workload for workload in moe_grouped_matmul.WORKLOADS if workload.dtype == "bfloat16"]
@@ -42,12 +42,8 @@ class Case(moe_grouped_matmul.Case):
 
         x, counts = map(library.upload, (self.rows, self.counts))
         y = library.empty((len(self.rows), self.gate_up.shape[2]), x.dtype)
-        arguments = quantized_calls.arguments(library, weight, x, counts)
-
-        def forward():
-            library.call("QuantizedMatmul", **arguments, x=x, bias=None, y=y)
-            return y
-
+        packed = quantized_calls.upload_weight(library, weight)
+        forward = functools.partial(matmul_calls.grouped_matmul, library, x, packed, counts, y=y)
         return Contestant(forward, None, case, library.fetch)
 
     def on_gpu(self, library):

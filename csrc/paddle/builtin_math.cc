@@ -29,8 +29,10 @@ Tensor Matmul(const Tensor& a, const Tensor& b, bool transpose_a, bool transpose
   return FromPaddle(paddle::experimental::matmul(View(a), View(b), transpose_a, transpose_b));
 }
 
-Tensor MatmulPlusRow(const Tensor& a, const Tensor& b, const Tensor& row) {
-  return FromPaddle(paddle::experimental::addmm(View(row), View(a), View(b)));
+Tensor MatmulPlusRow(const Tensor& a, const Tensor& b, bool transpose_b, const Tensor& row) {
+  const paddle::Tensor matrix =
+      transpose_b ? paddle::experimental::transpose(View(b), {1, 0}) : View(b);
+  return FromPaddle(paddle::experimental::addmm(View(row), View(a), matrix));
 }
 
 Tensor SumOfRows(const Tensor& matrix) {

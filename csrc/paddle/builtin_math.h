@@ -8,7 +8,7 @@ namespace moe_ext::builtin {
 
 Tensor Matmul(const Tensor& a, const Tensor& b, bool transpose_a, bool transpose_b);
 // a @ b + row, rounded once. `row` is [1, M].
-Tensor MatmulPlusRow(const Tensor& a, const Tensor& b, const Tensor& row);
+Tensor MatmulPlusRow(const Tensor& a, const Tensor& b, bool transpose_b, const Tensor& row);
 Tensor SumOfRows(const Tensor& matrix);
 
 }  // namespace moe_ext::builtin

@@ -23,6 +23,22 @@ inline void CheckCounts(Meta& op, int64_t tokens, int64_t k, int64_t experts) {
   op.FitsInt32("the number of slots, S * k,", Product(tokens, k));
 }
 
+// For tokens whose experts have been chosen. `weights` may be absent.
+inline void CheckChosenExperts(Meta& op, const MetaTensor& x, const MetaTensor& id,
+                               const MetaTensor& weights, int64_t experts) {
+  op.Floating(x);
+  op.HasLastDim(x, "[..., H]");
+  op.Integer(id);
+  op.HasLastDim(id, "[..., k]");
+  op.Shaped(id, "[..., k]", WithLastDim(x.shape, kUnknown));
+  if (weights.present()) {
+    op.Floating(weights);
+    op.Shaped(weights, "[..., k]", id.shape);
+  }
+  op.InRange("num_experts", experts, 0);
+  CheckCounts(op, LeadingSize(id.shape), id.dim(-1), experts);
+}
+
 // For a dispatch with a capacity. Returns the number of tokens.
 inline int64_t CheckDispatch(Meta& op, int64_t experts) {
   const MetaTensor& x = op[kX];

@@ -21,18 +21,8 @@ inline void InferRows(Meta& op) {
 }
 
 inline void MoeDispatchInferMeta(Meta& op) {
-  const MetaTensor &x = op[kX], &id = op[kExpertId], &weights = op[kWeights];
-  op.Floating(x);
-  op.HasLastDim(x, "[..., H]");
-  op.Integer(id);
-  op.HasLastDim(id, "[..., k]");
-  op.Shaped(id, "[..., k]", WithLastDim(x.shape, kUnknown));
-  if (weights.present()) {
-    op.Floating(weights);
-    op.Shaped(weights, "[..., k]", id.shape);
-  }
-  op.InRange("num_experts", op[kExperts], 0);
-  CheckCounts(op, LeadingSize(id.shape), id.dim(-1), op[kExperts]);
+  const MetaTensor& id = op[kExpertId];
+  CheckChosenExperts(op, op[kX], id, op[kWeights], op[kExperts]);
   op.Set(kIndex, {id.shape, "int32"});
   op.Set(kCounts, {{op[kExperts]}, "int64"});
   InferRows(op);

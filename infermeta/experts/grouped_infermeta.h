@@ -17,30 +17,48 @@ struct Items {
   bool listed = false;
 };
 
-inline void CheckRowsAndCounts(Meta& op, const MetaTensor& rows) {
-  op.Floating(rows);
-  op.Shaped(rows, "[N, K]", {kUnknown, kUnknown});
-  op.DType(op[kCounts], {"int64"});
+inline void CheckRowsAndCounts(Meta& op) {
+  op.Floating(op[kRows]);
+  op.Shaped(op[kRows], "[N, K]", {kUnknown, kUnknown});
+  op.HasDType(op[kCounts], {"int64"});
   op.Shaped(op[kCounts], "[E]", {kUnknown});
 }
 
-// `shape` is that of one expert's array, and `axes` how the docs write its inside, such as "K, M".
-inline void CheckPerExpert(Meta& op, const MetaTensors& list, Items items, const std::string& name,
-                           const std::string& axes, Shape shape, const std::string& dtype) {
-  const int64_t experts = op[kCounts].dim(0);
+// `expected` is one expert's array, and `axes` how the docs write its shape, such as "K, M". The
+// messages show a matrix that is stored `transposed` as the user passed it: transposed again.
+inline void CheckPerExpert(Meta& op, const MetaTensors& list, Items items, int64_t experts,
+                           MetaTensor expected, const char* axes, bool transposed = false) {
+  const auto turned = [&](Shape shape) {
+    if (transposed && shape.size() >= 2) std::swap(shape.end()[-2], shape.back());
+    return shape;
+  };
   if (items.listed && experts != kUnknown && static_cast<int64_t>(items.count) != experts) {
-    op.Fail(name + " must hold a tensor for each of the " + std::to_string(experts) +
+    op.Fail(expected.name + (" must hold a tensor for each of the " + std::to_string(experts)) +
             " experts, but holds " + std::to_string(items.count));
   }
-  if (!items.listed) shape.insert(shape.begin(), experts);
+  if (!items.listed) expected.shape.insert(expected.shape.begin(), experts);
+  const Shape stored = turned(expected.shape);
   for (size_t i = 0; i < items.count; ++i) {
     const MetaTensor& item = list[items.first + i];
-    if (item.shape == shape && item.dtype == dtype) continue;
-    const std::string item_name = items.listed ? name + "[" + std::to_string(i) + "]" : name;
-    const MetaTensor named{item.shape, item.dtype, item_name.c_str()};
-    op.DType(named, {dtype});
-    op.Shaped(named, ((items.listed ? "[" : "[E, ") + axes + "]").c_str(), shape);
+    if (item.shape == stored && item.dtype == expected.dtype) continue;
+    const std::string name = expected.name + (items.listed ? "[" + std::to_string(i) + "]" : "");
+    const MetaTensor named{turned(item.shape), item.dtype, name.c_str()};
+    op.HasDType(named, {expected.dtype});
+    op.Shaped(named, ((items.listed ? "[" : "[E, ") + std::string(axes) + "]").c_str(),
+              expected.shape);
   }
+}
+
+// Checks float weights for `rows` [..., K], and returns M.
+inline int64_t InferFloatWeights(Meta& op, const MetaTensors& list, Items items, int64_t experts,
+                                 const MetaTensor& rows, const char* name, bool transposed) {
+  const MetaTensor& first = list[items.first];
+  const int64_t columns = first.dim(transposed ? -2 : -1);
+  const bool widened =
+      rows.dtype == "float32" && (first.dtype == "bfloat16" || first.dtype == "float16");
+  const MetaTensor matrix{{rows.dim(-1), columns}, widened ? first.dtype : rows.dtype, name};
+  CheckPerExpert(op, list, items, experts, matrix, "K, M", transposed);
+  return columns;
 }
 
 }  // namespace moe_ext::experts

@@ -1,26 +1,24 @@
-// Paddle can return the gradient of a list only from an op that returns no other gradient. So where
-// parameters train, the rows travel in the same list.
+// The grouped matmul with float weights.
 #pragma once
 
+#include "infermeta/common/variants.h"
 #include "infermeta/experts/grouped_infermeta.h"
 
 namespace moe_ext::experts {
 
 inline constexpr Port kParameters = ListInput("Parameters", "parameters");  // weights, then biases
-inline constexpr Port kOperands = ListInput("Operands", "operands");        // rows, then the same
 
 // The length of each list; 0 for a stacked tensor, and for no bias.
 inline constexpr Attribute<int64_t> kListedWeights{"listed_weights"};
 inline constexpr Attribute<int64_t> kListedBiases{"listed_biases"};
-// The positions of the operands that need no gradient.
-inline constexpr Attribute<std::vector<int64_t>> kFrozen{"frozen"};
 
-// Where the weights and biases lie in a list of `size` tensors, from `first` on.
+// Where the weights and the biases lie among the parameters.
 struct Layout {
-  Layout(const Meta& op, size_t first, size_t size) {
+  explicit Layout(const Meta& op) {
     const size_t listed_weights = op[kListedWeights], listed_biases = op[kListedBiases];
-    weights = {first, listed_weights > 0 ? listed_weights : 1, listed_weights > 0};
-    const size_t end = first + weights.count;
+    const size_t size = op.List(kParameters).size();
+    weights = {0, listed_weights > 0 ? listed_weights : 1, listed_weights > 0};
+    const size_t end = weights.count;
     biases = {end, listed_biases > 0 ? listed_biases : size > end, listed_biases > 0};
     fits = listed_weights <= size && listed_biases <= size && end + biases.count == size;
   }
@@ -29,36 +27,54 @@ struct Layout {
   bool fits;
 };
 
-inline void InferGroupedMatmul(Meta& op, MetaTensor rows, const MetaTensors& list, size_t first) {
-  const Layout layout(op, first, list.size());
-  const int64_t columns = layout.fits ? list[first].dim(-1) : kUnknown;
+// With kTransposed, the weights are given as [E, M, K].
+template <bool kTransposed>
+void MoeGroupedMatmulInferMeta(Meta& op) {
+  const MetaTensor& rows = op[kRows];
+  const MetaTensors& list = op.List(kParameters);
+  const Layout layout(op);
+  const int64_t experts = op[kCounts].dim(0);
+  int64_t columns = kUnknown;
+  CheckRowsAndCounts(op);
+  if (layout.fits) {
+    columns = InferFloatWeights(op, list, layout.weights, experts, rows, "weight", kTransposed);
+    CheckPerExpert(op, list, layout.biases, experts, {{columns}, rows.dtype, "bias"}, "M");
+  } else {
+    op.Fail("listed_weights and listed_biases do not match the inputs");
+  }
   op.Set(kY, {{rows.dim(0), columns}, rows.dtype});
-  if (!layout.fits) return op.Fail("listed_weights and listed_biases do not match the inputs");
-  rows.name = kRows.argument;
-  CheckRowsAndCounts(op, rows);
-  CheckPerExpert(op, list, layout.weights, "weight", "K, M", {rows.dim(1), columns}, rows.dtype);
-  CheckPerExpert(op, list, layout.biases, "bias", "M", {columns}, rows.dtype);
 }
 
-inline void MoeGroupedMatmulInferMeta(Meta& op) {
-  InferGroupedMatmul(op, op[kOperands], op.List(kOperands), 1);
+template <bool kTransposed>
+Signature GroupedMatmulSignature(const std::string& registered_name, const char* name) {
+  const Keys inputs{kRows, kParameters, kCounts};
+  return {name,
+          MoeGroupedMatmulInferMeta<kTransposed>,
+          {&kListedWeights, &kListedBiases},
+          Variants({registered_name, inputs, {kY}, {kRows, kParameters}, inputs},
+                   {{JoinedAs("Operands"), Frozen(kParameters, "_frozen", &kRowsShape)}})};
 }
 
-inline void MoeGroupedMatmulFrozenInferMeta(Meta& op) {
-  InferGroupedMatmul(op, op[kRows], op.List(kParameters), 0);
+inline const Signature kMoeGroupedMatmul =
+    GroupedMatmulSignature<false>("moe_ext_grouped_matmul", "moe_grouped_matmul");
+inline const Signature kTransposedMatmul =
+    GroupedMatmulSignature<true>("moe_ext_transposed_matmul", "transposed_matmul");
+
+// The gradient of the weights on its own, for Paddle's batched_gemm with trans_lhs.
+inline constexpr Port kDy = Input("Dy", "y_grad");
+inline constexpr Port kWeightGrad = ConstantOutput("WeightGrad", "weight_grad");
+
+inline void WeightGradInferMeta(Meta& op) {
+  const MetaTensor &rows = op[kRows], &dy = op[kDy];
+  CheckRowsAndCounts(op);
+  op.HasDType(dy, {rows.dtype});
+  op.Shaped(dy, "[N, M]", {rows.dim(0), kUnknown});
+  op.Set(kWeightGrad, {{op[kCounts].dim(0), rows.dim(1), dy.dim(1)}, rows.dtype});
 }
 
-// clang-format off
-inline const Signature kMoeGroupedMatmul{
-    "moe_grouped_matmul", MoeGroupedMatmulInferMeta, {&kListedWeights, &kListedBiases, &kFrozen},
-    // name; inputs, outputs, trainable, kept
-    {{"moe_ext_grouped_matmul", {kOperands, kCounts}, {kY}, {kOperands}, {kOperands, kCounts}}}};
-
-// For parameters that do not train. It does not keep the rows.
-inline const Signature kMoeGroupedMatmulFrozen{
-    "moe_grouped_matmul_frozen", MoeGroupedMatmulFrozenInferMeta, {&kListedWeights, &kListedBiases},
-    {{"moe_ext_grouped_matmul_frozen",
-      {kRows, kParameters, kCounts}, {kY, kRowsShape}, {kRows}, {kRowsShape, kParameters, kCounts}}}};
-// clang-format on
+inline const Signature kGroupedWeightGrad{"grouped_weight_grad",
+                                          WeightGradInferMeta,
+                                          {},
+                                          {{"", {kRows, kDy, kCounts}, {kWeightGrad}, {}, {}}}};
 
 }  // namespace moe_ext::experts

@@ -14,7 +14,7 @@ from ..functional import (
     moe_experts,
     moe_grouped_matmul,
 )
-from ..functional.moe_experts import _swiglu
+from ..functional.glu import GLU
 
 
 def stacked_forward(
@@ -47,7 +47,7 @@ def listed_forward(experts: Any, x: Tensor, expert_id: Tensor, weights: Tensor) 
     inner_weights = weights if activation is None else None
     rows, index, counts, row_weights = moe_dispatch(x, expert_id, len(experts), inner_weights)
     hidden = paddle.concat([moe_grouped_matmul(rows, weight, counts) for weight in gate_up], 1)
-    hidden = _swiglu(hidden, row_weights) if activation is None else activation(hidden)
+    hidden = GLU().weighted(hidden, row_weights) if activation is None else activation(hidden)
     outputs = moe_grouped_matmul(hidden, down, counts)
     if activation is None:
         return moe_combine_no_weight(outputs, index)

@@ -1,14 +1,19 @@
 from collections.abc import Callable
+from typing import Any
 
-import paddle
 from paddle import Tensor
 
 from .. import _arguments
-from .._call import autocast, call, graph_op
-from ..weights.interface import PerExpert, Weight, multiply, shape_of
+from .._call import autocast, call, graph_op, needs_graph
+from ..weights import plain
+from ..weights.interface import PerExpert, Weight, multiply, shape_of, stored
+from ._expert_parallel import across_ranks
+from .glu import GLU
 from .moe_combine import moe_combine
 from .moe_combine_no_weight import moe_combine_no_weight
 from .moe_dispatch import moe_dispatch
+
+_SWIGLU = GLU()
 
 
 def moe_experts(
@@ -22,12 +27,13 @@ def moe_experts(
     activation: Callable[[Tensor], Tensor] | None = None,
     gate_up_bias: PerExpert | None = None,
     down_bias: PerExpert | None = None,
+    group: Any = None,
     name: str | None = None,
 ) -> Tensor:
     """The whole routed block: ``y[s] = sum(weights[s, j] * expert[expert_id[s, j]](x[s]))``.
 
     Expert ``e`` is ``activation(x @ gate_up[e] + gate_up_bias[e]) @ down[e] + down_bias[e]``. No
-    token is dropped. Without ``down_bias``, backward does not keep the experts' outputs.
+    token is dropped, and backward does not keep the experts' outputs.
 
     Args:
         x: ``[..., H]``; float16, bfloat16, float32 or float64.
@@ -36,10 +42,12 @@ def moe_experts(
         gate_up: ``[E, H, 2I]``, in any form that ``moe_grouped_matmul`` takes.
         down: ``[E, I, H]``, likewise.
         addend: Of the shape and dtype of ``x``, such as a shared expert's output. It is added last.
-        activation: Maps a matrix of rows to ``[rows, I]``, each row on its own. The default is
-            ``silu(g) * u``, where ``g`` is the first half of the columns and ``u`` the second.
+        activation: A ``GLU``, or any function that maps a matrix of rows to ``[rows, I]``, each
+            row on its own. The default is ``GLU()``, which is SwiGLU.
         gate_up_bias: ``[E, 2I]``, or a list.
         down_bias: ``[E, H]``, or a list.
+        group: A ``paddle.distributed`` group. The weights are then this rank's share of the
+            experts, and the ids count all ranks' experts.
         name: Accepted for compatibility with Paddle, and unused.
 
     Returns:
@@ -57,44 +65,115 @@ def moe_experts(
         >>> list(moe_experts(x, expert_id, weights, gate_up, down).shape)
         [5, 16]
     """
+    activation = _SWIGLU if activation is None else activation
+    parts = gate_up, down, activation, plain.unwrapped(gate_up_bias), plain.unwrapped(down_bias)
+    if group is None:
+        return _block(x, expert_id, weights, addend, *parts)
+
+    def own_experts(x: Tensor, expert_id: Tensor, weights: Tensor) -> Tensor:
+        return _block(x, expert_id, weights, None, *parts)
+
     experts = shape_of(gate_up, "gate_up")[0]
-    weighs_inside = down_bias is None
-    rows, index, counts, row_weights = _dispatch(x, expert_id, weights, experts, weighs_inside)
+    return across_ranks(own_experts, x, expert_id, weights, addend, experts, group)
+
+
+def _block(
+    x: Tensor,
+    expert_id: Tensor,
+    weights: Tensor,
+    addend: Tensor | None,
+    gate_up: Weight,
+    down: Weight,
+    activation: Callable[[Tensor], Tensor],
+    gate_up_bias: Any,
+    down_bias: Any,
+) -> Tensor:
+    # The tokens are asked first, so that a tracer never sees the rest of this condition.
+    if (
+        not needs_graph(x, expert_id, weights, addend, gate_up_bias, down_bias)
+        and type(activation) is GLU
+        and (first := stored(gate_up))
+        and (second := stored(down))
+        and not needs_graph(first[0], second[0])
+    ):
+        return call(
+            "moe_experts",
+            x=x,
+            expert_id=expert_id,
+            weights=weights,
+            gate_up=first[0],
+            gate_up_format=first[1],
+            down=second[0],
+            down_format=second[1],
+            gate_up_bias=plain.tensors_of("gate_up_bias", gate_up_bias, optional=True)[0],
+            down_bias=None if down_bias is None else plain.stacked(down_bias, "down_bias"),
+            addend=addend,
+            **activation.attributes,
+        )[0]
+
+    experts = shape_of(gate_up, "gate_up")[0]
+    rows, index, counts, row_weights, outer_weights = _dispatch(x, expert_id, weights, experts)
     hidden = multiply(gate_up, rows, counts, gate_up_bias, "gate_up")
     del rows  # as large as the experts' output, which can take its memory
-    if activation is None:
-        hidden = _swiglu(hidden, row_weights)
+    if type(activation) is GLU:
+        hidden = activation.weighted(hidden, row_weights)
     else:
-        hidden = _weigh(activation(hidden), row_weights, hidden)
-    outputs = multiply(down, hidden, counts, down_bias, "down")
-    return _combine(outputs, index, None if weighs_inside else weights, addend, x)
+        hidden = _weigh(activation(hidden), row_weights)
+    outputs = multiply(down, hidden, counts, None, "down")
+    if down_bias is not None:
+        addend = _plus_bias(addend, down_bias, expert_id, weights, experts, outputs)
+    return _combine(outputs, index, outer_weights, addend, x)
 
 
 @graph_op
-def _dispatch(
-    x: Tensor, expert_id: Tensor, weights: Tensor, experts: int, weighs_inside: bool
-) -> tuple[Tensor, ...]:
+def _dispatch(x: Tensor, expert_id: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, ...]:
+    """Also returns the part of the weights that is applied after the experts, or None."""
     _arguments.tensor("weights", weights)
     x = autocast.cast(x, autocast.matmul_dtype(_arguments.tensor("x", x)))
-    return tuple(moe_dispatch(x, expert_id, experts, weights if weighs_inside else None))
+    outer_weights = None
+    if _arguments.dtype_name(x) == "float16":  # a weight above 1 could make the activation overflow
+        weights, outer_weights = call("split_weights", weights=weights)
+    return *moe_dispatch(x, expert_id, experts, weights), outer_weights
+
+
+def _differ(size: int, other: int) -> bool:
+    """In a static graph, a size that is not yet known is -1."""
+    return size != other and min(size, other) >= 0
 
 
 @graph_op
-def _swiglu(hidden: Tensor, row_weights: Tensor | None) -> Tensor:
-    return call("moe_swiglu", x=hidden, row_weights=row_weights)[0]
-
-
-@graph_op
-def _weigh(hidden: Tensor, row_weights: Tensor | None, projected: Tensor) -> Tensor:
+def _weigh(hidden: Tensor, row_weights: Tensor) -> Tensor:
     """As a combine of one slot a row, which takes any two dtypes and rounds once."""
-    _arguments.tensor("the result of activation", hidden)
-    rows = projected.shape[0]
-    if len(hidden.shape) != 2 or (min(rows, hidden.shape[0]) >= 0 and hidden.shape[0] != rows):
-        raise ValueError(f"activation must return [{rows}, I], but returned {list(hidden.shape)}")
-    if row_weights is None:
-        return hidden
-    own_row = paddle.arange(rows if rows >= 0 else paddle.shape(row_weights)[0], dtype="int32")
-    return moe_combine(hidden, row_weights.unsqueeze(1), own_row.unsqueeze(1))
+    shape, rows = _arguments.tensor("the result of activation", hidden).shape, row_weights.shape[0]
+    if len(shape) != 2 or _differ(shape[0], rows):
+        raise ValueError(f"activation must return [{rows}, I], but returned {list(shape)}")
+    return moe_combine(hidden, row_weights.unsqueeze(1), plain.own_rows(row_weights))
+
+
+def _cast_like(outputs: Tensor, name: str, tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or autocast.matmul_dtype(outputs) is None:
+        return tensor
+    return autocast.cast(_arguments.tensor(name, tensor), outputs.dtype)
+
+
+@graph_op
+def _plus_bias(
+    addend: Tensor | None,
+    bias: Any,
+    expert_id: Tensor,
+    weights: Tensor,
+    experts: int,
+    outputs: Tensor,
+) -> Tensor:
+    """The weighted sum of a token's biases is a combine whose index is the expert ids."""
+    bias = _cast_like(outputs, "down_bias", plain.stacked(bias, "down_bias"))
+    shape = [experts, outputs.shape[1]]
+    if len(bias.shape) != 2 or any(map(_differ, bias.shape, shape)):
+        raise ValueError(f"down_bias must have shape [E, H] = {shape}, but has {list(bias.shape)}")
+    given, wanted = _arguments.dtype_name(bias), _arguments.dtype_name(outputs)
+    if given != wanted:
+        raise ValueError(f"down_bias must have dtype {wanted}, but has {given}")
+    return moe_combine(bias, weights, expert_id, addend=_cast_like(outputs, "addend", addend))
 
 
 @graph_op
@@ -102,10 +181,9 @@ def _combine(
     outputs: Tensor, index: Tensor, weights: Tensor | None, addend: Tensor | None, x: Tensor
 ) -> Tensor:
     columns, hidden = outputs.shape[-1], x.shape[-1]
-    if min(columns, hidden) >= 0 and columns != hidden:
+    if _differ(columns, hidden):
         raise ValueError(f"down must have H = {hidden} columns, like x, but has {columns}")
-    if addend is not None and autocast.matmul_dtype(x) is not None:
-        addend = autocast.cast(_arguments.tensor("addend", addend), outputs.dtype)
+    addend = _cast_like(outputs, "addend", addend)
     if weights is None:
         return moe_combine_no_weight(outputs, index, addend=addend)
     return moe_combine(outputs, weights, index, addend=addend)

@@ -4,6 +4,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _arguments
+from .._call import call
 from ..weights.interface import PerExpert, Weight, multiply
 
 
@@ -22,8 +23,9 @@ def moe_grouped_matmul(
     Args:
         rows: ``[N, K]``, grouped by expert as ``moe_dispatch`` returns them; float16, bfloat16,
             float32 or float64.
-        weight: ``[E, K, M]``, or a list of ``E`` tensors ``[K, M]``, which is not copied. Of the
-            dtype of ``rows``. Or a ``QuantizedExperts``, which gets no gradient.
+        weight: ``[E, K, M]``, or a list of ``E`` tensors ``[K, M]``; of the dtype of ``rows``, or
+            16-bit beside float32. A transposed view is not copied in dygraph. Or a
+            ``QuantizedExperts`` or a ``LoRAExperts``.
         counts: ``[E]``, the number of rows of each expert; int32 or int64.
         bias: ``[E, M]``, or a list of ``E`` tensors ``[M]``. Of the dtype of ``rows``.
         name: Accepted for compatibility with Paddle, and unused.
@@ -50,5 +52,12 @@ def batched_gemm(
     lhs: Tensor, rhs: Tensor, batch_sizes: Sequence[int], trans_lhs: bool, trans_rhs: bool
 ) -> Tensor:
     """Paddle's operator of that name: the grouped matmul, or one of its two gradients."""
-    counts = paddle.to_tensor(_arguments.integer_list("batch_sizes", batch_sizes), "int64")
+    sizes = _arguments.integer_list("batch_sizes", batch_sizes)
+    counts = paddle.to_tensor(sizes, "int64")
+    if sum(sizes) != _arguments.tensor("lhs", lhs).shape[0]:
+        raise ValueError(f"batch_sizes add up to {sum(sizes)}, but lhs has shape {list(lhs.shape)}")
+    if trans_lhs and trans_rhs:
+        raise ValueError("trans_lhs and trans_rhs cannot both be set")
+    if trans_lhs:
+        return call("grouped_weight_grad", rows=lhs.detach(), y_grad=rhs.detach(), counts=counts)[0]
     return moe_grouped_matmul(lhs, rhs.transpose([0, 2, 1]) if trans_rhs else rhs, counts)

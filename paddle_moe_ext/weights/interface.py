@@ -47,6 +47,17 @@ def expand(weight: Weight, dtype: Any) -> Tensor:
     return plain.stacked(plain.unwrapped(weight), "weight").astype(dtype)
 
 
+def stored(weight: Weight) -> tuple[list[Tensor], str] | None:
+    """As ExpertWeight.stored, for any weight in dygraph. None too for what is no weight at all."""
+    if isinstance(weight, Tensor):
+        return plain.as_stored([weight]) if weight.ndim == 3 else None
+    if isinstance(weight, ExpertWeight):
+        return weight.stored()
+    weight = plain.unwrapped(weight)
+    listed = isinstance(weight, (list, tuple)) and weight and getattr(weight[0], "ndim", 0) == 2
+    return plain.as_stored(list(weight)) if listed else None
+
+
 def shape_of(weight: Weight, role: str) -> list[int]:
     """[E, K, M]. SOT cannot trace the type checks, so they run only on the way to an error."""
     weight = plain.unwrapped(weight)

@@ -33,7 +33,7 @@ class LowRankUpdate(ExpertWeight):
 @graph_op
 def _updated(y: Tensor, rows: Tensor, counts: Tensor, a: Any, b: Any, scale: float) -> Tensor:
     # CPU Paddle can neither scale nor add 16-bit floats: b is scaled wide, and a combine adds.
-    wide = "float64" if "float64" in str(y.dtype).lower() else "float32"
+    wide = "float64" if _arguments.dtype_name(y) == "float64" else "float32"
     a, b = expand(a, y.dtype), (expand(b, wide) * scale).astype(y.dtype)
     update = multiply(b, multiply(a, rows, counts), counts)
     slots = {"scatter_index": plain.own_rows(y), "epsilon": 0.0}

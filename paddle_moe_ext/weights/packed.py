@@ -2,14 +2,15 @@
 
 from typing import Any
 
-import paddle
 from paddle import Tensor
 from paddle.base.data_feeder import convert_dtype
 
 from .. import _arguments
 from .._call import autocast, call, graph_op
 from .interface import ExpertWeight, PerExpert
-from .plain import call_as, int64_counts, tensors_of
+from .plain import call_as, int64_counts, stacked
+
+_NAMES = "words", "scale_bits", "zero_points"
 
 
 class PackedWeight(ExpertWeight):
@@ -21,37 +22,35 @@ class PackedWeight(ExpertWeight):
     zero_points: Tensor  # None in the formats that have none
 
     def multiply(self, rows: Tensor, counts: Tensor, bias: PerExpert | None, role: str) -> Tensor:
-        packed = [self.words, self.scale_bits, self.zero_points]
-        return quantized_matmul(rows, packed, int(self.format[-1]), counts, bias, role)
+        return packed_matmul(rows, *self.stored(), counts, bias, role)
 
     def expand(self, dtype: Any) -> Tensor:
-        return _expand([self.words, self.scale_bits, self.zero_points], self.format, dtype)
+        return _unpack(*self.stored(), dtype)
+
+    def stored(self) -> tuple[list[Tensor], str]:
+        tensors, zero_points = [self.words, self.scale_bits], self.zero_points
+        return tensors if zero_points is None else [*tensors, zero_points], self.format
 
 
 @graph_op
-def _expand(packed: list[Tensor], format: str, dtype: Any) -> Tensor:
-    name = convert_dtype(dtype).replace("uint16", "bfloat16")  # which Paddle names by its storage
-    tensors = dict(zip(("words", "scale_bits", "zero_points"), packed, strict=True))
-    return call("dequantize", **tensors, bits=int(format[-1]), dtype=name)[0]
-
-
-@graph_op
-def quantized_matmul(
-    rows: Tensor, packed: list[Tensor], bits: int, counts: Tensor, bias: PerExpert | None, role: str
+def packed_matmul(
+    rows: Tensor, packed: list[Tensor], format: str, counts: Tensor, bias: Any, role: str
 ) -> Tensor:
     dtype = autocast.matmul_dtype(_arguments.tensor("rows", rows))
     if bias is not None:
-        biases, listed = tensors_of(f"{role}_bias" if role else "bias", bias)
-        bias = autocast.cast(paddle.stack(biases) if listed else biases[0], dtype)
-    words, scale_bits, zero_points = packed
+        bias = autocast.cast(stacked(bias, f"{role}_bias" if role else "bias"), dtype)
     return call_as(
         role,
-        "quantized_matmul",
+        "packed_matmul",
         rows=autocast.cast(rows, dtype),
         bias=bias,
-        words=words,
-        scale_bits=scale_bits,
-        zero_points=zero_points,
         counts=int64_counts(counts),
-        bits=bits,
+        format=format,
+        **dict(zip(_NAMES, packed, strict=False)),
     )
+
+
+@graph_op
+def _unpack(packed: list[Tensor], format: str, dtype: Any) -> Tensor:
+    name = convert_dtype(dtype).replace("uint16", "bfloat16")  # which Paddle names by its storage
+    return call("unpack", format=format, dtype=name, **dict(zip(_NAMES, packed, strict=False)))[0]

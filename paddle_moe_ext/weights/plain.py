@@ -28,30 +28,38 @@ def tensors_of(name: str, value: Any, optional: bool = False) -> tuple[list[Tens
 
 
 def int64_counts(counts: Tensor) -> Tensor:
-    is_int32 = str(_arguments.tensor("counts", counts).dtype).lower().endswith(".int32")
+    is_int32 = _arguments.dtype_name(_arguments.tensor("counts", counts)) == "int32"
     return counts.astype("int64") if is_int32 else counts
+
+
+def as_stored(matrices: list[Tensor]) -> tuple[list[Tensor], str]:
+    """Undoes a transposed view, which a call would copy, and says whether there was one."""
+    first = matrices[0]
+    if not isinstance(first, Tensor) or first.is_contiguous() or first.ndim not in (2, 3):
+        return matrices, "float"
+    if not all(isinstance(matrix, Tensor) and matrix.ndim == first.ndim for matrix in matrices):
+        return matrices, "float"
+    turned = [matrix.transpose([1, 0] if first.ndim == 2 else [0, 2, 1]) for matrix in matrices]
+    return (turned, "transposed") if turned[0].is_contiguous() else (matrices, "float")
 
 
 @graph_op
 def multiply(rows: Tensor, weight: Any, counts: Tensor, bias: Any, role: str) -> Tensor:
     weights, listed_weights = tensors_of(role or "weight", weight)
-    bias_name = f"{role}_bias" if role else "bias"
-    biases, listed_biases = tensors_of(bias_name, bias, optional=True)
-    operands = [_arguments.tensor("rows", rows), *weights, *biases]
-    if (dtype := autocast.matmul_dtype(rows)) is not None:
-        operands = [autocast.cast(operand, dtype) for operand in operands]
-    shared = {
-        "counts": int64_counts(counts),
-        "listed_weights": listed_weights,
-        "listed_biases": listed_biases,
-    }
-    frozen = [i for i, operand in enumerate(operands) if operand.stop_gradient]
-    if len(frozen) == len(operands) and not paddle.in_dynamic_mode():
-        frozen = []  # a graph that is built with nothing to train may be trained once it is loaded
-    if sum(position > 0 for position in frozen) < len(operands) - 1:
-        return call_as(role, "moe_grouped_matmul", operands=operands, frozen=frozen, **shared)
-    inputs = {"rows": operands[0], "parameters": operands[1:]}
-    return call_as(role, "moe_grouped_matmul_frozen", **inputs, **shared)
+    biases, listed_biases = tensors_of(f"{role}_bias" if role else "bias", bias, optional=True)
+    weights, format = as_stored(weights) if paddle.in_dynamic_mode() else (weights, "float")
+    parameters = weights + biases
+    if (dtype := autocast.matmul_dtype(_arguments.tensor("rows", rows))) is not None:
+        rows, *parameters = (autocast.cast(tensor, dtype) for tensor in [rows, *parameters])
+    return call_as(
+        role,
+        "moe_grouped_matmul" if format == "float" else "transposed_matmul",
+        rows=rows,
+        parameters=parameters,
+        counts=int64_counts(counts),
+        listed_weights=listed_weights,
+        listed_biases=listed_biases,
+    )
 
 
 def call_as(role: str, operator: str, **arguments: Any) -> Tensor:
@@ -64,6 +72,6 @@ def call_as(role: str, operator: str, **arguments: Any) -> Tensor:
 
 
 def own_rows(matrix: Tensor) -> Tensor:
-    """The index [N, 1] with which a combine gives each row of `matrix` [N, M] its own place."""
+    """The index [N, 1] with which a combine gives each row of `matrix` [N, ...] its own place."""
     count = matrix.shape[0] if matrix.shape[0] >= 0 else paddle.shape(matrix)[0]
     return paddle.arange(count, dtype="int32").unsqueeze(1)

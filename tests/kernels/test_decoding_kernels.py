@@ -1,9 +1,12 @@
 """The CUDA matmuls for a few rows. test_quantized_kernels.py has the usual quantised cases."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from support import matmul_calls, quantized_calls
+from support.backends import DTYPES, KernelError, dtype_code
 from support.matmul_calls import forward, upload
 from support.matmul_cases import FEW_ROWS, MatmulCase
 from support.quantized_cases import QuantizedCase
@@ -23,16 +26,20 @@ def enqueue(cuda, case, x, counts):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_matches_reference(cuda, dtype):
     several_turns = MatmulCase(dtype, [1, 0, 6], 530, 72, spare_rows=9, biased=True)
-    for number, case in enumerate([*FEW_ROWS, several_turns]):
+    for number, case in enumerate(
+        [*FEW_ROWS, several_turns, replace(several_turns, transposed=True)]
+    ):
         if case.dtype == dtype:
             print(case)
-            cuda.skew = number // 4 % 3 == 2
+            cuda.skew = number // 10 % 3 == 2
             case.check(forward(cuda, case))
 
 
-@pytest.mark.parametrize("bits, group_size", [(4, 16), (4, 128), (8, 4), (8, 32)])
-def test_quantized_sum_of_several_turns(cuda, bits, group_size):
-    case = QuantizedCase("bfloat16", [5, 0, 1], 1152, 36, bits=bits, group_size=group_size)
+@pytest.mark.parametrize(
+    "format, group_size", [("int4", 16), ("int4", 128), ("int8", 4), ("fp8", 32), ("mxfp4", 32)]
+)
+def test_quantized_sum_of_several_turns(cuda, format, group_size):
+    case = QuantizedCase("bfloat16", [5, 0, 1], 1152, 36, format=format, group_size=group_size)
     x, _, counts, _, _ = upload(cuda, case)
     case.check(cuda.download(enqueue(cuda, case, x, counts)))
 
@@ -100,3 +107,22 @@ def test_graph_replay_sees_new_counts(cuda, kind, listed, launches):
     cuda.write(counts, np.array(case.counts, np.int64).tobytes())
     cuda.call("Replay")
     case.check(cuda.download(results[0]))
+
+
+@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
+def test_floats_are_widened_and_rounded_for_the_host_loop(driver, narrow):
+    wide = np.random.default_rng(0).normal(size=(3, 70, 45)).astype(np.float32)
+    for stored, expected in (wide, cast(wide, narrow)), (cast(wide, narrow), None):
+        expected = widen(stored) if expected is None else expected
+        out = driver.empty((2, 70, 45), "float32" if expected.itemsize == 4 else narrow)
+        rest = {"first_expert": 1, "end_expert": 3, "dtype": dtype_code(out), "out": out}
+        driver.call("Expand", **matmul_calls.weights(driver.upload(stored)), **rest)
+        assert_same_bits(driver.download(out), expected[1:])
+
+
+@pytest.mark.parametrize("cuda", ["cuda-host"], indirect=True)
+def test_bfloat16_is_refused_before_ampere(cuda):
+    """The shim claims compute capability 7."""
+    cuda.call("CheckLibraryMultiplies", dtype=DTYPES.index("float16"))
+    with pytest.raises(KernelError, match=r"need compute capability 8\.0, but this GPU has 7"):
+        cuda.call("CheckLibraryMultiplies", dtype=DTYPES.index("bfloat16"))

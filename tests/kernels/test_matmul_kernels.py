@@ -29,8 +29,9 @@ def library(cpu):
 
 def backward(driver, case):
     x, weight, counts, _, dy = upload(driver, case)
-    dx = matmul_calls.rows_grad(driver, dy, weight, counts)
-    dweight = driver.empty((len(case.counts), case.inner, case.columns), case.dtype)
+    dx = matmul_calls.rows_grad(driver, dy, weight, counts, case.transposed)
+    shape = len(case.counts), case.inner, case.columns
+    dweight = driver.empty(shape, case.weight_dtype or case.dtype)
     dbias = driver.empty((len(case.counts), case.columns), case.dtype)
     matmul_calls.weight_grad(driver, x, dy, counts, dweight, dbias)
     return [driver.download(gradient) for gradient in (dx, dweight, dbias)]
@@ -58,7 +59,7 @@ def test_gradients(library, dtype, skew):
 
 
 @pytest.mark.parametrize(("dtype", "large"), [("float16", 2048), ("bfloat16", 256)])
-@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("rows", [1, 20, 260])
 def test_sums_are_rounded_once(matmul, dtype, large, rows):
     """Rounding a partial sum, or the sum before the bias, gives another number."""
     x = np.zeros((rows, 600))
@@ -70,10 +71,12 @@ def test_sums_are_rounded_once(matmul, dtype, large, rows):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_streamed_bits_do_not_depend_on_threads(cpu, dtype):
+@pytest.mark.parametrize("rows", [3, 10])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_our_loops_bits_do_not_depend_on_threads(cpu, dtype, rows, transposed):
     """One expert's columns are cut differently for each number of threads."""
     matmul_calls.load_onednn(cpu)
-    case = MatmulCase(dtype, [0, 3], 300, 1000, biased=True)
+    case = MatmulCase(dtype, [0, rows], 300, 1000, biased=True, transposed=transposed)
     results = []
     for threads in (1, 2, 7):
         cpu.call("SetThreads", count=threads)
@@ -85,7 +88,7 @@ def test_streamed_bits_do_not_depend_on_threads(cpu, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @on_library_paths
 def test_library_bits_do_not_depend_on_threads_or_alignment(library, dtype):
-    case = MatmulCase(dtype, [70, 1, 0, 33], 520, 530)
+    case = MatmulCase(dtype, [260, 1, 0, 33], 520, 530)
     results = []
     for threads, library.skew in [(1, 0), (2, 1), (7, 3)]:
         library.call("SetThreads", count=threads)

@@ -5,11 +5,9 @@ import pytest
 
 from support import matmul_calls
 from support.backends import dtype_code
-from support.quantized import Quantized
-from support.quantized_calls import arguments, matmul, upload_weight
-from support.quantized_cases import FEW_ROWS, MANY_ROWS, QuantizedCase
+from support.quantized_calls import matmul, upload_weight
+from support.quantized_cases import FEW_ROWS, FORMATS, MANY_ROWS, QuantizedCase, random_weight
 from support.reference import FLOATS, assert_same_bits, cast, widen
-from support.tools import require
 
 
 def multiply(driver, x, weight, counts, bias=None):
@@ -43,48 +41,56 @@ def test_many_rows(cpu, dtype):
         case.check(forward(cpu, case))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("cpu", ["avx512", "avx2"], indirect=True)
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_gradient_of_the_rows(cpu, dtype):
-    require(matmul_calls.load_onednn(cpu), "the oneDNN in Paddle's wheel")
     for case in of_dtype(FEW_ROWS + MANY_ROWS, dtype):
-        dy = cpu.upload(case.arrays[3])
-        dx = cpu.empty((dy.shape[0], case.inner), dtype)
-        common = arguments(cpu, case.quantized, dy, case.counts)
-        cpu.call("QuantizedRowsGrad", **common, dy=dy, dx=dx)
+        dx = matmul(cpu, cpu.upload(case.arrays[3]), case.quantized, case.counts, transposed=True)
         case.check_gradients(cpu.download(dx), None)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_dequantize_is_exact(driver, dtype, bits):
-    rng = np.random.default_rng(bits)
+def test_dequantize_is_exact(driver, dtype, format):
+    rng = np.random.default_rng(0)
     for driver.skew, inner, columns, group_size in [(0, 144, 64, 48), (1, 8, 103, 8)]:
-        weight = Quantized.random(rng, 4, inner, columns, bits, group_size)
-        weight.scales[1, 0, :5] = [0, 1e-41, 1e-7, 1e4, 1e38]  # some underflow or overflow
+        weight = random_weight(rng, 4, inner, columns, format, group_size)
+        weight.scales[1, 0, :4] = 2.0 ** np.array([-127, -23, 13, 127])  # to underflow and overflow
+        if format != "mxfp4":
+            weight.scales[1, 0, 4:6] = 0, 1e-41
         out = driver.empty((2, inner, columns), dtype)
         rest = {"first_expert": 1, "end_expert": 3, "dtype": dtype_code(out), "out": out}
-        driver.call("Dequantize", **upload_weight(driver, weight), **rest)
+        driver.call("Expand", **matmul_calls.weights(upload_weight(driver, weight)), **rest)
         assert_same_bits(driver.download(out), weight.dequantize(dtype)[1:3])
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_each_weight_meets_its_own_value_and_zeros_are_exact(driver, dtype, bits):
+def test_each_weight_meets_its_own_value_and_zeros_are_exact(driver, dtype, format):
     """Row r picks weight[r], beside a huge value whose weights are 0: nothing may cancel."""
-    weight = Quantized.random(np.random.default_rng(0), 1, 16, 70, bits, 16)
-    weight.values[0, 15] = weight.zeros[0, 0]
+    weight = random_weight(np.random.default_rng(0), 5, 16, 70, format, 16)
+    weight.values[:, 15] = weight.zeros[:, 0] if format.startswith("int") else 0
     x = np.eye(15, 16)
     x[:, 15] = 2.0**100
-    y = multiply(driver, cast(x, dtype), weight, [15])
-    np.testing.assert_array_equal(widen(y), widen(weight.dequantize(dtype))[0, :15])
+    counts = [1, 2, 3, 4, 5]
+    y = multiply(driver, cast(x, dtype), weight, counts)
+    expected = widen(weight.dequantize(dtype))[np.repeat(range(5), counts), range(15)]
+    np.testing.assert_array_equal(widen(y), expected)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("rows", [1, 13])
+def test_the_largest_rows_that_the_manual_allows(driver, rows):
+    """A group's sum is scaled only once it is complete, so it must fit float32 as it is."""
+    weight = random_weight(np.random.default_rng(0), 1, 128, 64, "fp8", 128)
+    weight.values[:], weight.scales[:] = 0x7E, 2.0**-20  # 448
+    y = multiply(driver, np.full((rows, 128), 2.0**111, np.float32), weight, [rows])
+    assert 2.0**111 > 1e33 and (y == 448 * 2.0**98).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_bits_do_not_depend_on_threads(cpu, dtype, bits):
+def test_bits_do_not_depend_on_threads(cpu, dtype, format):
     """One expert's columns are cut differently for each number of threads."""
-    case = QuantizedCase(dtype, [0, 3], 256, 1000, bits=bits, group_size=64)
+    case = QuantizedCase(dtype, [0, 3], 256, 1000, format=format, group_size=64)
     results = []
     for threads in (1, 2, 7):
         cpu.call("SetThreads", count=threads)

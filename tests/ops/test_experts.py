@@ -1,16 +1,18 @@
 """moe_experts against NumPy, and what it keeps, exports and refuses."""
 
+import sys
+
 import numpy as np
 import paddle
 import pytest
 from paddle.base.framework import EagerParamBase
 from paddle.static import InputSpec
 
-from paddle_moe_ext import moe_experts, moe_grouped_matmul
+from paddle_moe_ext import GLU, moe_experts, moe_grouped_matmul, quantize_experts
 from paddle_moe_ext._call import autocast
 from support import expert_reference, runners
 from support.expert_reference import ROUNDING, exact
-from support.reference import FLOATS, cast, widen
+from support.reference import FLOATS, assert_same_bits, cast, widen
 
 HIDDEN, INNER, EXPERTS, K = 40, 24, 5, 2
 
@@ -50,6 +52,61 @@ def test_against_numpy(path, dtype):
         *inputs, dy = random_inputs(tokens, dtype)
         outputs, gradients = runners.run("dygraph", moe_experts, inputs, (0, 2, 3, 4), [dy])
         assert_close(outputs + gradients, expected_for(*inputs, dy), dtype)
+
+
+def tensors_for(kind, stack):
+    """The same weights as each kind that the single call serves."""
+    if kind == "quantized":
+        return quantize_experts(widen(stack), 8, 8)
+    if kind == "transposed":
+        return paddle.to_tensor(stack.transpose(0, 2, 1).copy()).transpose([0, 2, 1])
+    if kind == "transposed list":
+        return [paddle.to_tensor(matrix.T.copy()).T for matrix in stack]
+    return list(map(paddle.to_tensor, stack)) if kind == "list" else paddle.to_tensor(stack)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("kind", ["stack", "list", "transposed", "transposed list", "quantized"])
+def test_without_a_gradient_it_is_one_call_with_the_same_bits(path, monkeypatch, dtype, kind):
+    for tokens, extras in (0, True), (1, False), (5, True), (700, False):
+        x, expert_id, weights, *stacks, addend = random_inputs(tokens, dtype)
+        x, expert_id, weights = map(paddle.to_tensor, (x, expert_id, weights))
+        options = {
+            "addend": paddle.to_tensor(addend),
+            "activation": GLU("gelu", interleaved=True),
+            "gate_up_bias": list(map(paddle.to_tensor, stacks[0][:, 0].copy())),
+            "down_bias": paddle.to_tensor(stacks[1][:, 0].copy()),
+        }
+        arguments = x, expert_id, weights, *(tensors_for(kind, stack) for stack in stacks)
+        x.stop_gradient = False
+        composed = moe_experts(*arguments, **(options if extras else {}))
+        with paddle.no_grad(), monkeypatch.context() as patch:
+            patch.delattr(sys.modules[moe_experts.__module__], "_dispatch")
+            single = moe_experts(*arguments, **(options if extras else {}))
+        assert_same_bits(single.numpy(), composed.numpy())
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("kind", ["stack", "quantized"])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    "gate_up, down, weight, expected",
+    [(6.25, 2**-12, 2, 625), (6.25, 2**-12, -2, -625), (0.5, 10, 1 / 8, 10240)],
+)
+def test_float16_overflows_neither_way(
+    device, trains, kind, biased, gate_up, down, weight, expected
+):
+    """The activation and the weighted output fit, but not both of the other products."""
+    x, weights = paddle.to_tensor(np.ones((1, 32), np.float16)), paddle.to_tensor([[weight * 1.0]])
+    weights.stop_gradient = not trains
+    matrices = np.full((1, 32, 64), gate_up, np.float16), np.full((1, 32, 32), down, np.float16)
+    bias = paddle.to_tensor(np.zeros((1, 32), np.float16)) if biased else None
+    projections = (tensors_for(kind, matrix) for matrix in matrices)
+    y = moe_experts(x, paddle.to_tensor([[0]]), weights, *projections, down_bias=bias)
+    np.testing.assert_array_equal(y.numpy(), expected)
+    if trains:
+        y.backward(paddle.to_tensor(np.full((1, 32), 2**-5, np.float16)))
+        np.testing.assert_allclose(weights.grad.numpy(), expected / weight, 2**-10)
 
 
 @pytest.mark.parametrize("tokens", [0, 9])
@@ -98,7 +155,7 @@ def test_backward_keeps_no_expert_output(device, activation, frozen_experts):
     inputs = [runners.to_tensor(a, i in trainable) for i, a in enumerate(random_inputs(7)[:5])]
     kept = []
     with paddle.autograd.saved_tensors_hooks(lambda t: (kept.append(t), t)[1], lambda t: t):
-        moe_experts(*inputs, activation=activation)
+        moe_experts(*inputs, activation=activation, down_bias=paddle.ones([EXPERTS, HIDDEN]))
     wide = [t.numpy() for t in kept if list(t.shape) == [7 * K, HIDDEN]]
     assert len(wide) == (0 if frozen_experts else 1)
     assert all(np.isin(rows, [*inputs[0].numpy().ravel(), 0]).all() for rows in wide)
@@ -182,6 +239,12 @@ def ones(*shape):
         (ValueError, r"down.*\[2, 3, 4\], but has \[3, 3, 4\]", lambda: {"down": ones(3, 3, 4)}),
         (ValueError, "down must have H = 4 columns", lambda: {"down": ones(2, 3, 5)}),
         (ValueError, "gate_up.*bias must have shape", lambda: {"gate_up_bias": ones(2, 3)}),
+        (ValueError, r"down_bias must have shape \[E, H\]", lambda: {"down_bias": ones(3, 4)}),
+        (
+            ValueError,
+            "down_bias must have dtype float32",
+            lambda: {"down_bias": ones(2, 4).astype("float64")},
+        ),
         (ValueError, "addend must have shape", lambda: {"addend": ones(3, 5)}),
         (ValueError, "weights|expert_id", lambda: {"weights": ones(3, 2)}),
         (
@@ -192,7 +255,9 @@ def ones(*shape):
         (IndexError, "expert_id", lambda: {"expert_id": paddle.full([3, 1], 2, "int64")}),
     ],
 )
-def test_bad_arguments(error, message, change):
+@pytest.mark.parametrize("trains", [False, True])
+def test_bad_arguments(error, message, change, trains):
     good = {"x": ones(3, 4), "expert_id": paddle.ones([3, 1], "int64"), "weights": ones(3, 1)}
+    good["x"].stop_gradient = good["weights"].stop_gradient = not trains
     with pytest.raises(error, match=message):
         moe_experts(**good | {"gate_up": ones(2, 4, 6), "down": ones(2, 3, 4)} | change())

@@ -17,13 +17,15 @@ from support.reference import FLOATS, assert_same_bits
 def run(case, mode="dygraph"):
     """y, and the gradients of the rows, the weight and any bias, stacked."""
     x, weight, bias, dy = case.arrays
-    parameters = [array for array in (weight, bias) if array is not None]
+    parameters = [array for array in (case.turned(weight), bias) if array is not None]
     if case.listed:
         parameters = [item for array in parameters for item in array]
     listed, per_input = case.listed, len(weight) if case.listed else 1
 
     def function(counts, x, *items):
         weight, bias = items[:per_input], items[per_input:]
+        if case.transposed:
+            weight = [w.transpose([1, 0] if listed else [0, 2, 1]) for w in weight]
         if listed:
             return moe_grouped_matmul(x, weight, counts, bias or None)
         return moe_grouped_matmul(x, weight[0], counts, *bias)
@@ -32,7 +34,7 @@ def run(case, mode="dygraph"):
     (y,), (dx, *rest) = runners.run(mode, function, arguments, range(1, len(arguments)), [dy])
     if case.listed:
         rest = [np.stack(rest[i : i + per_input]) for i in range(0, len(rest), per_input)]
-    return y, dx, *rest
+    return y, dx, case.turned(rest[0]), *rest[1:]
 
 
 def check(case, mode="dygraph"):
@@ -94,9 +96,21 @@ def test_strided_views(device):
     case.check(moe_grouped_matmul(x, [transposed[0].T, transposed[1].T], counts).numpy())
 
 
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_transposed_view_is_not_copied_and_stays_a_view(listed):
+    stored = [paddle.to_tensor(np.ones((5, 6), np.float32), stop_gradient=False) for _ in range(2)]
+    stored = stored if listed else [paddle.stack(stored)]
+    views = [matrix.transpose([1, 0] if listed else [0, 2, 1]) for matrix in stored]
+    kept = []
+    with paddle.autograd.saved_tensors_hooks(lambda t: (kept.append(t), t)[1], lambda t: t):
+        moe_grouped_matmul(ones(2, 6), views if listed else views[0], paddle.to_tensor([1, 1]))
+    assert {matrix.data_ptr() for matrix in stored} <= {t.data_ptr() for t in kept}
+    assert not any(view.is_contiguous() for view in views)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_bits_do_not_depend_on_threads(dtype):
-    case = MatmulCase(dtype, [70, 1, 0, 33], 520, 530, biased=True)
+    case = MatmulCase(dtype, [260, 1, 0, 33], 520, 530, biased=True)
     results = []
     for threads in (1, 3):
         ext.set_num_threads(threads)
@@ -162,6 +176,32 @@ def test_the_library_opens_no_openmp_region_and_fork_is_safe(scope):
     runners.run_python("-c", FORK.format(scope=scope), OMP_NUM_THREADS="3", CUDA_VISIBLE_DEVICES="")
 
 
+SHORT_OF_MEMORY = """
+import resource, paddle, paddle_moe_ext as ext
+ext.set_num_threads({threads})
+rows, weight = paddle.ones([600, 512]), paddle.ones([2, 512, 512])
+counts = paddle.to_tensor([300, 300])
+for spare in 1.3, 3, 6, 10, None:
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    limit = resource.RLIM_INFINITY if spare is None else used + int(spare * 2**20)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+    try:
+        y = ext.moe_grouped_matmul(rows, weight, counts)
+    except MemoryError:
+        assert spare is not None
+    resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+assert (y.numpy() == 512).all()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_first_large_product_that_is_short_of_memory_leaves_later_ones_working(threads):
+    runners.run_python(
+        "-c", SHORT_OF_MEMORY.format(threads=threads), timeout=60, CUDA_VISIBLE_DEVICES=""
+    )
+
+
 def ones(*shape, dtype="float32"):
     return paddle.ones(shape, dtype)
 
@@ -184,6 +224,11 @@ BAD_ARGUMENTS = [
         ValueError,
         "weight must have dtype float32",
         lambda: {"weight": ones(2, 4, 5).astype("float64")},
+    ),
+    (
+        ValueError,
+        r"= \[2, 4, 5\], but has \[2, 3, 5\]",
+        lambda: {"weight": ones(2, 5, 3).transpose([0, 2, 1])},
     ),
     (ValueError, "each of the 2 experts, but holds 1", lambda: {"weight": [ones(4, 5)]}),
     (

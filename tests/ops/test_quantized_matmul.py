@@ -101,7 +101,8 @@ def test_bad_arguments(changes, error, message):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("format", "int2", "must be"),
+        ("format", "int2", "format must be"),
+        ("format", "fp8", "has no zero_points"),
         ("words", np.zeros((2, 3, 8), np.int32), "2 groups of scale_bits must evenly divide the 3"),
         ("words", np.zeros((2, 2, 8), np.float32), "words must have dtype int32"),
         ("scale_bits", np.zeros((2, 2, 4), np.int32), "scale_bits must have shape"),

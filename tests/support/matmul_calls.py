@@ -35,34 +35,41 @@ def groups(counts, rows, inner, columns):
     return {"counts": counts, **sizes, "dtype": dtype_code(rows)}
 
 
-def _matrix_shape(weight):
-    return (weight[0] if isinstance(weight, list) else weight).shape[-2:]
+def weights(weight, transposed=False):
+    """The arguments for floats [E, height, width]. Packed ones are a dict of arguments already."""
+    if isinstance(weight, dict):
+        return weight | {"transposed": transposed}
+    first = weight[0] if isinstance(weight, list) else weight
+    height, width = first.shape[-2:]
+    unused = dict.fromkeys(["bits", "exponent_bits", "group_size", "scales", "zeros"], 0)
+    stored = {"weight": per_expert(weight), "stored_dtype": dtype_code(first)}
+    return {"height": height, "width": width, "transposed": transposed, **stored, **unused}
 
 
-def grouped_matmul(backend, x, weight, counts, bias=None, y=None):
-    inner, columns = _matrix_shape(weight)
+def grouped_matmul(backend, x, weight, counts, bias=None, y=None, transposed=False):
+    stored = weights(weight, transposed)
+    columns = stored["height" if transposed else "width"]
     y = y or backend.empty((x.shape[0], columns), x.dtype)
-    arrays = {"x": x, "weight": per_expert(weight), "bias": per_expert(bias), "y": y}
-    backend.call("GroupedMatmul", **groups(counts, x, inner, columns), **arrays)
+    arrays = {"x": x, "bias": per_expert(bias), "y": y}
+    backend.call("GroupedMatmul", **groups(counts, x, x.shape[1], columns), **stored, **arrays)
     return y
 
 
-def rows_grad(backend, dy, weight, counts):
-    inner, columns = _matrix_shape(weight)
-    dx = backend.empty((dy.shape[0], inner), dy.dtype)
-    arrays = {"dy": dy, "weight": per_expert(weight), "dx": dx}
-    backend.call("GroupedRowsGrad", **groups(counts, dy, inner, columns), **arrays)
-    return dx
+def rows_grad(backend, dy, weight, counts, transposed=False):
+    return grouped_matmul(backend, dy, weight, counts, transposed=not transposed)
 
 
 def weight_grad(backend, x, dy, counts, dweight=None, dbias=None):
     arrays = {"x": x, "dy": dy, "dweight": per_expert(dweight), "dbias": per_expert(dbias)}
-    backend.call("GroupedWeightGrad", **groups(counts, dy, x.shape[1], dy.shape[1]), **arrays)
+    sample = next(filter(None, dweight)) if isinstance(dweight, list) else dweight or dy
+    sizes = groups(counts, dy, x.shape[1], dy.shape[1])
+    backend.call("GroupedWeightGrad", **sizes, **arrays, weight_dtype=dtype_code(sample))
 
 
 def upload(driver, case):
     """A MatmulCase's x, weight, counts, bias and dy."""
     x, weight, bias, dy = case.arrays
+    weight = case.turned(weight)
     weight, bias = (
         list(map(driver.upload, a)) if case.listed and a is not None else driver.upload(a)
         for a in (weight, bias)
@@ -72,4 +79,5 @@ def upload(driver, case):
 
 
 def forward(driver, case):
-    return driver.download(grouped_matmul(driver, *upload(driver, case)[:4]))
+    buffers = upload(driver, case)[:4]
+    return driver.download(grouped_matmul(driver, *buffers, transposed=case.transposed))

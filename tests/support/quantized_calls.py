@@ -3,26 +3,25 @@
 import numpy as np
 
 from support import matmul_calls
+from support.backends import dtype_code
 
 
 def upload_weight(driver, weight):
-    _, inner, columns = weight.values.shape
-    arrays = {"words": weight.words, "scales": weight.scales, "zeros": weight.zeros}
-    sizes = {"inner": inner, "columns": columns, "bits": weight.bits}
-    buffers = {name: driver.upload(array) for name, array in arrays.items()}
-    return {**sizes, "group_size": weight.group_size, **buffers}
+    """A weight for the functions of matmul_calls."""
+    _, height, width = weight.values.shape
+    exponent_bits = getattr(weight, "exponent_bits", 0)
+    scales = driver.upload(getattr(weight, "stored_scales", weight.scales))
+    return {
+        **{"height": height, "width": width, "group_size": weight.group_size},
+        **{"bits": weight.bits, "exponent_bits": exponent_bits, "stored_dtype": dtype_code(scales)},
+        **{"weight": driver.upload(weight.words), "scales": scales},
+        "zeros": None if exponent_bits else driver.upload(weight.zeros),
+    }
 
 
-def arguments(driver, weight, rows, counts):
+def matmul(driver, x, weight, counts, bias=None, transposed=False):
     """`counts` is a buffer or a list."""
     if isinstance(counts, list):
         counts = driver.upload(np.array(counts, np.int64))
-    groups = matmul_calls.groups(counts, rows, *weight.values.shape[1:])
-    return {**groups, **upload_weight(driver, weight)}
-
-
-def matmul(driver, x, weight, counts, bias=None):
-    y = driver.empty((x.shape[0], weight.values.shape[2]), x.dtype)
-    buffers = {"x": x, "bias": matmul_calls.per_expert(bias), "y": y}
-    driver.call("QuantizedMatmul", **arguments(driver, weight, x, counts), **buffers)
-    return y
+    weight = upload_weight(driver, weight)
+    return matmul_calls.grouped_matmul(driver, x, weight, counts, bias, transposed=transposed)

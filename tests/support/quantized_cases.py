@@ -3,29 +3,63 @@
 import functools
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from support.matmul_cases import MatmulCase
 from support.quantized import Quantized
-from support.reference import FLOATS
+from support.reference import FLOATS, cast
+
+FORMATS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4}  # with their bits
+
+
+class SmallFloats(Quantized):
+    """FP8 or MXFP4. `values` holds the codes, and `zeros` is unused."""
+
+    @property
+    def exponent_bits(self):
+        return self.bits // 2
+
+    @property
+    def stored_scales(self):
+        if self.bits == 8:
+            return self.scales
+        return (np.log2(self.scales.astype(np.float64)) + 127).astype(np.uint8)
+
+    @np.errstate(over="ignore")
+    def dequantize(self, dtype="float64"):
+        wide = np.float64 if dtype == "float64" else np.float32
+        code = {4: ml_dtypes.float4_e2m1fn, 8: ml_dtypes.float8_e4m3fn}[self.bits]
+        scales = np.repeat(self.scales, self.group_size, axis=1).astype(wide)
+        return cast(self.values.view(code).astype(wide) * scales, dtype)
+
+
+def random_weight(rng, experts, inner, columns, format, group_size):
+    kind = Quantized if format.startswith("int") else SmallFloats
+    weight = kind.random(rng, experts, inner, columns, FORMATS[format], group_size)
+    if format == "fp8":
+        weight.values[weight.values & 0x7F == 0x7F] = 0  # NaN
+    if format == "mxfp4":
+        weight.scales = np.float32(2.0 ** rng.integers(-5, 0, weight.scales.shape))
+    return weight
 
 
 @dataclass
 class QuantizedCase(MatmulCase):
-    bits: int = 4
+    format: str = "int4"
     group_size: int = 8
 
     def __str__(self):
-        return f"{super().__str__()}-int{self.bits}-g{self.group_size}"
+        return f"{super().__str__()}-{self.format}-g{self.group_size}"
 
     @functools.cached_property
     def quantized(self):
-        rng = np.random.default_rng([self.inner, self.columns, self.bits])
+        rng = np.random.default_rng([self.inner, self.columns, FORMATS[self.format]])
         sizes = len(self.counts), self.inner, self.columns
-        weight = Quantized.random(rng, *sizes, self.bits, self.group_size)
+        weight = random_weight(rng, *sizes, self.format, self.group_size)
         # A path may round the weights to 16 bits, or not. With these scales they fit exactly.
         if self.dtype in ("float16", "bfloat16"):
-            exponents = rng.integers(-2, 2, weight.scales.shape) - self.bits
+            exponents = rng.integers(-2, 2, weight.scales.shape) - weight.bits
             weight.scales = np.ldexp(np.sign(weight.scales), exponents).astype(np.float32)
         return weight
 
@@ -38,11 +72,10 @@ class QuantizedCase(MatmulCase):
 def _cases(shapes):
     for number, (counts, inner, columns, spare_rows, group_size) in enumerate(shapes):
         for turn, dtype in enumerate(FLOATS, number):
-            for bits in (4, 8):
-                biased, listed = turn % 2 == 0, turn % 4 > 1
-                yield QuantizedCase(
-                    dtype, counts, inner, columns, spare_rows, biased, listed, bits, group_size
-                )
+            for format in FORMATS:
+                flags = {"biased": turn % 2 == 0, "listed": turn % 4 > 1}
+                sizes = counts, inner, columns, spare_rows
+                yield QuantizedCase(dtype, *sizes, **flags, format=format, group_size=group_size)
 
 
 # As in decoding. Columns fall on and beside the tiles, and groups on and beside the slabs.
@@ -60,13 +93,13 @@ FEW_ROWS = list(
     )
 )
 
-# Groups for the library, beside streamed ones. Its blocks cut through the groups of K.
+# For the panels and the library, beside streamed groups. Their blocks cut through the groups of K.
 MANY_ROWS = list(
     _cases(
         [
             ([300, 0, 3, 40], 32, 70, 5, 16),
-            ([270, 1], 600, 40, 1, 200),
-            ([260], 16, 577, 0, 16),
+            ([270, 1, 9], 600, 40, 1, 200),
+            ([260, 6], 16, 577, 0, 16),
         ]
     )
 )

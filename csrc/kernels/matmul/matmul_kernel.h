@@ -7,24 +7,9 @@
 #pragma once
 
 #include "csrc/kernels/common/context.h"
-#include "csrc/kernels/common/dtype.h"
+#include "csrc/kernels/matmul/weights.h"
 
 namespace moe_ext {
-
-// One array for each expert: stacked in one allocation, listed one by one, or absent.
-template <class Void>
-struct PerExpert {
-  Void* stacked = nullptr;
-  Void* const* list = nullptr;  // in host memory, also when it points to a device's
-
-  bool present() const { return stacked != nullptr || list != nullptr; }
-
-  // `bytes` is the size of one expert's array.
-  Void* At(int64_t expert, int64_t bytes) const {
-    using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
-    return list != nullptr ? list[expert] : static_cast<Byte*>(stacked) + expert * bytes;
-  }
-};
 
 // Expert e owns the counts[e] rows that follow those of the experts before it.
 // CPU kernels throw std::invalid_argument for a negative count or a sum above `rows`. GPU kernels
@@ -33,26 +18,24 @@ struct Groups {
   const int64_t* counts = nullptr;  // [experts], where the kernel runs
   int64_t experts = 0;
   int64_t rows = 0;
-  int64_t inner = 0;  // each expert's matrix is [inner, columns]
+  int64_t inner = 0;  // each row is multiplied by [inner, columns]
   int64_t columns = 0;
-  DType dtype = DType::kFloat32;  // of rows, weights, biases and their gradients
+  DType dtype = DType::kFloat32;  // of rows, biases and their gradients
+
+  Groups Transposed() const { return {counts, experts, rows, columns, inner, dtype}; }
 };
 
-// y[r] = x[r] @ weight[e] + bias[e], where e owns row r.
+// y[r] = x[r] @ weight[e] + bias[e], where e owns row r. With the groups and the weights
+// transposed, it is the gradient of the rows.
+//
+// Float weights have the dtype of the rows, or 16 bits beside float32. A packed weight's scale may
+// multiply either its code or its group's sum.
 struct GroupedMatmulParams {
   Groups groups;
-  const void* x = nullptr;       // [rows, inner]
-  PerExpert<const void> weight;  // [inner, columns] each
-  PerExpert<const void> bias;    // [columns] each, or absent
-  void* y = nullptr;             // [rows, columns]
-};
-
-// dx[r] = dy[r] @ transpose(weight[e]).
-struct GroupedRowsGradParams {
-  Groups groups;
-  const void* dy = nullptr;      // [rows, columns]
-  PerExpert<const void> weight;  // [inner, columns] each
-  void* dx = nullptr;            // [rows, inner]
+  const void* x = nullptr;  // [rows, inner]
+  Weights weight;
+  PerExpert<const void> bias;  // [columns] each, or absent
+  void* y = nullptr;           // [rows, columns]
 };
 
 // dweight[e] = transpose(x[rows of e]) @ dy[rows of e], and dbias[e] = the sum of dy[rows of e].
@@ -62,17 +45,33 @@ struct GroupedWeightGradParams {
   const void* x = nullptr;   // [rows, inner]; read for dweight only
   const void* dy = nullptr;  // [rows, columns]
   PerExpert<void> dweight;   // [inner, columns] each
-  PerExpert<void> dbias;     // [columns] each
+  DType weight_dtype = DType::kFloat32;
+  PerExpert<void> dbias;  // [columns] each
 };
 
-// Large groups go to the library of cpu/matmul_library.h. Without it the first two are right
-// but slow for them, and the gradient of the weights throws std::logic_error.
+// out = weight[first_expert : end_expert] as they are stored, in `dtype`, with the same bits on
+// every device. Packed weights are multiplied out in Accumulator<T>, and then rounded to T. Float
+// weights are stacked, and go from float32 to 16 bits or back.
+struct ExpandParams {
+  Weights weight;
+  int64_t first_expert = 0, end_expert = 0;
+  DType dtype = DType::kFloat32;
+  void* out = nullptr;  // [end_expert - first_expert, height, width]
+};
+
 void GroupedMatmul(const CpuContext& context, const GroupedMatmulParams& params);
-void GroupedRowsGrad(const CpuContext& context, const GroupedRowsGradParams& params);
+// For decoding: bound by reading the weights, and right but slow for many rows an expert. It never
+// synchronises and copies nothing from the host, so a CUDA graph can capture it. Packed weights
+// must not be transposed.
+void GroupedMatmul(const GpuContext& context, const GroupedMatmulParams& params);
+
+// Needs the library of cpu/matmul_library.h for dweight, and throws std::logic_error without it.
 void GroupedWeightGrad(const CpuContext& context, const GroupedWeightGradParams& params);
 
-// For decoding: bound by reading the weights, and right but slow for many rows an expert. It never
-// synchronises and copies nothing from the host, so a CUDA graph can capture it.
-void GroupedMatmul(const GpuContext& context, const GroupedMatmulParams& params);
+void Expand(const CpuContext& context, const ExpandParams& params);
+void Expand(const GpuContext& context, const ExpandParams& params);
+
+// Throws std::invalid_argument if cuBLAS cannot multiply `dtype` on the current GPU.
+void CheckLibraryMultiplies(const GpuContext& context, DType dtype);
 
 }  // namespace moe_ext

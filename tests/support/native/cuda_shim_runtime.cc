@@ -38,6 +38,17 @@ const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorInvalidResourceHandle ? "wrong stream" : "invalid call";
 }
 
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+// The shim claims to be older than Ampere, so that the refusal of bfloat16 can be tested.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = 7;
+  return attribute == cudaDevAttrComputeCapabilityMajor ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 cudaError_t cudaMalloc(void** data, size_t bytes) {
   if (posix_memalign(data, 256, bytes) != 0) return cudaErrorMemoryAllocation;
   memset(*data, 0xa5, std::min<size_t>(bytes, 4 << 20));  // scratch must not be taken for zeros

@@ -2,6 +2,7 @@ import numpy as np
 import paddle
 
 import paddle_moe_ext as ext
+from paddle_moe_ext.weights import LowRankUpdate
 from support.operator_table import Row, quarters, selector
 
 COUNTS = np.array([2, 0, 3])  # and one row that no expert owns
@@ -65,6 +66,34 @@ ROWS = [
         second_order=False,
     ),
     Row(
+        "grouped_matmul-transposed",
+        ext.moe_grouped_matmul,
+        {"rows": quarters(0, 6, 6), "weight": GATE_UP, "counts": COUNTS, "bias": quarters(5, 3, 4)},
+        lambda rows, weight, *rest: ext.moe_grouped_matmul(
+            rows, weight.transpose([0, 2, 1]), *rest
+        ),
+        lambda rows, weight, *rest: grouped_matmul(rows, weight.transpose([0, 2, 1]), *rest),
+        frees={"rows": ["weight", "bias"]},
+        dtype_groups=[["rows", "weight", "bias"], ["weight"]],
+        second_order=False,
+    ),
+    Row(
+        "grouped_matmul-low-rank",
+        ext.moe_grouped_matmul,
+        {
+            "rows": quarters(0, 6, 4),
+            "a": quarters(1, 3, 4, 2),
+            "b": quarters(2, 3, 2, 6),
+            "counts": COUNTS,
+        },
+        lambda rows, a, b, counts: ext.moe_grouped_matmul(
+            rows, LowRankUpdate(paddle.ones([3, 4, 6]), a, b, 0.5), counts
+        ),
+        lambda rows, a, b, counts: grouped_matmul(rows, 1 + a @ b / 2, counts),
+        frees={"rows": ["a"]},
+        second_order=False,
+    ),
+    Row(
         "experts",
         ext.moe_experts,
         TOKENS | {"gate_up": GATE_UP, "down": DOWN},
@@ -73,7 +102,7 @@ ROWS = [
         ),
         experts,
         frees={"x": []},
-        dtype_groups=[["x", "gate_up", "down"], ["weights"]],
+        dtype_groups=[["x", "gate_up", "down"], ["gate_up", "down"], ["weights"]],
         second_order=False,
     ),
     Row(

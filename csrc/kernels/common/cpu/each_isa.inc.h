@@ -2,6 +2,7 @@
 // that the loops need, and reach them through MOE_WITH_CURRENT_ISA. They are written on:
 //   Floats, Doubles, Words              one register of float, double, uint32_t
 //   LoadHalves(p), RoundToHalves(v)     Float16 <-> Floats
+//   LoadBytes(p)                        uint8_t -> Words
 //   Stream(p, v), Fence()               a store past the cache, and what completes it
 #include "csrc/kernels/common/cpu/isa.h"
 #include "csrc/kernels/common/dtype.h"

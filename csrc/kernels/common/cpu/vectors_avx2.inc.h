@@ -10,6 +10,10 @@ inline Floats LoadHalves(const char* p) {
 
 inline __m128i RoundToHalves(Floats v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 
+inline Words LoadBytes(const uint8_t* p) {
+  return Words(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+}
+
 template <class V>
 inline void Stream(char* p, V v) {
   if constexpr (sizeof(V) == 32) {

@@ -13,6 +13,11 @@ inline __m256i RoundToHalves(Floats v) {
   return _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
 }
 
+inline Words LoadBytes(const uint8_t* p) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(p));
+  return Words(_mm512_maskz_cvtepu8_epi32(0xffff, bytes));
+}
+
 template <class V>
 inline void Stream(char* p, V v) {
   if constexpr (sizeof(V) == 64) {

@@ -10,6 +10,8 @@ inline Floats LoadHalves(const char* p) {
 
 inline float16x4_t RoundToHalves(Floats v) { return vcvt_f16_f32(v); }
 
+inline Words LoadBytes(const uint8_t* p) { return Words{p[0], p[1], p[2], p[3]}; }
+
 // Arm cores notice whole-line writes by themselves.
 template <class V>
 inline void Stream(char* p, V v) {

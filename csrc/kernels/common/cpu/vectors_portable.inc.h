@@ -19,6 +19,8 @@ inline Halves RoundToHalves(Floats v) {
   return {{ToFloat16(v[0]), ToFloat16(v[1]), ToFloat16(v[2]), ToFloat16(v[3])}};
 }
 
+inline Words LoadBytes(const uint8_t* p) { return Words{p[0], p[1], p[2], p[3]}; }
+
 template <class V>
 inline void Stream(char* p, V v) {
   memcpy(p, &v, sizeof(v));

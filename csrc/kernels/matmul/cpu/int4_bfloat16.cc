@@ -38,7 +38,7 @@ struct Differences {
 
 template <int kRows>
 inline void AddTile(const Slab& slab, int64_t column, const Pairs* x, __m512i differences,
-                    float* sums, SlabPrefetcher* prefetcher) {
+                    float* sums, Prefetcher* prefetcher) {
   Words offsets[kTileVectors];  // 16 - z in every byte
 #pragma GCC unroll 4
   for (int v = 0; v < kTileVectors; ++v) {
@@ -49,7 +49,7 @@ inline void AddTile(const Slab& slab, int64_t column, const Pairs* x, __m512i di
   __m512 partial[kRows][kTileVectors] = {};
   const uint32_t* words = slab.words + column;
   for (int64_t i = 0; i < slab.word_rows; ++i, words += slab.stride) {
-    if (prefetcher != nullptr) prefetcher->Fetch<kTileWidth * sizeof(uint32_t)>();
+    if (prefetcher != nullptr) prefetcher->Fetch(kTileVectors);
 #pragma GCC unroll 4
     for (int v = 0; v < kTileVectors; ++v) {
       const auto packed = Words(_mm512_loadu_si512(words + v * kLanes));
@@ -70,7 +70,8 @@ inline void AddTile(const Slab& slab, int64_t column, const Pairs* x, __m512i di
   }
 #pragma GCC unroll 4
   for (int v = 0; v < kTileVectors; ++v) {
-    const __m512 scale = _mm512_loadu_ps(slab.scales + column + v * kLanes);
+    const __m512 scale =
+        _mm512_loadu_ps(static_cast<const float*>(slab.scales) + column + v * kLanes);
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
       float* sum = sums + r * slab.columns + column + v * kLanes;
@@ -87,18 +88,17 @@ void PairUp(const float* x, int64_t word_rows, Pairs& pairs) {
   }
 }
 
-int64_t AddSlab(const Slab& slab, const SlabProduct& product) {
+void AddSlab(const Slab& slab, const SlabProduct& product) {
   static const Differences table;
   const __m512i differences = _mm512_load_si512(table.bits);
-  const int64_t columns = slab.columns - slab.columns % kTileWidth;
-  SlabPrefetcher prefetcher(slab);
+  Prefetcher prefetcher = slab.Below();
   for (int64_t first = 0; first < product.rows; first += kRowsAtOnce) {
     const int64_t rows = std::min<int64_t>(kRowsAtOnce, product.rows - first);
     Pairs x[kRowsAtOnce];
     for (int64_t r = 0; r < rows; ++r) {
       PairUp(product.x + (first + r) * product.x_stride, slab.word_rows, x[r]);
     }
-    for (int64_t column = 0; column < columns; column += kTileWidth) {
+    for (int64_t column = 0; column < slab.columns; column += kTileWidth) {
       for (int64_t r = 0; r < rows; r += kTileRows) {
         const int64_t left = rows - r;
         const auto add = left == 1   ? AddTile<1>
@@ -110,14 +110,14 @@ int64_t AddSlab(const Slab& slab, const SlabProduct& product) {
       }
     }
   }
-  return columns;
 }
 
 #pragma GCC pop_options
 
 }  // namespace
 
-SlabLoop Int4BFloat16Loop() {
+SlabLoop Int4BFloat16Loop(Code code, DType dtype) {
+  if (code.bits != 4 || code.exponent_bits != 0 || dtype != DType::kBFloat16) return nullptr;
   return CurrentIsa() == Isa::kAvx512 && __builtin_cpu_supports("avx512bf16") ? AddSlab : nullptr;
 }
 
@@ -125,6 +125,6 @@ SlabLoop Int4BFloat16Loop() {
 
 #else
 
-moe_ext::cpu::SlabLoop moe_ext::cpu::Int4BFloat16Loop() { return nullptr; }
+moe_ext::cpu::SlabLoop moe_ext::cpu::Int4BFloat16Loop(Code, DType) { return nullptr; }
 
 #endif

@@ -2,11 +2,12 @@
 // instructions of the float loop, which one core cannot run as fast as memory delivers 4-bit words.
 #pragma once
 
-#include "csrc/kernels/matmul/cpu/quantized_slab.h"
+#include "csrc/kernels/matmul/cpu/slab.h"
+#include "csrc/kernels/matmul/weights.h"
 
 namespace moe_ext::cpu {
 
-// Null unless the current instruction set has it. Every value of `x` must be a bfloat16.
-SlabLoop Int4BFloat16Loop();
+// Null for other codes, for rows of another dtype, and unless the current instruction set has it.
+SlabLoop Int4BFloat16Loop(Code code, DType dtype);
 
 }  // namespace moe_ext::cpu

@@ -73,12 +73,27 @@ bool HasMatmulLibrary(DType dtype) {
          TheOneDnn().float_gemm != nullptr;
 }
 
+DType LibraryFactorDType(DType dtype) {
+  const bool native = dtype == DType::kBFloat16 && CurrentIsa() == Isa::kAvx512 &&
+                      TheOneDnn().bfloat_gemm != nullptr;
+  return native ? DType::kBFloat16 : DType::kFloat32;
+}
+
+void StartMatmulLibrary() {
+  constexpr int64_t kSize = 64;
+  const std::vector<float> zeros(kSize * kSize);
+  std::vector<float> sums(kSize * kSize);
+  const Factor factor{{zeros.data(), kSize}};
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    if (!HasMatmulLibrary(dtype)) return;
+    MatmulLibrary(dtype).Multiply(kSize, kSize, kSize, factor, factor, false, sums.data());
+  }
+}
+
 MatmulLibrary::MatmulLibrary(DType dtype) {
   if (!HasMatmulLibrary(dtype)) throw std::logic_error("this product needs oneDNN");
   const OneDnn& one_dnn = TheOneDnn();
-  const bool native =
-      dtype == DType::kBFloat16 && CurrentIsa() == Isa::kAvx512 && one_dnn.bfloat_gemm != nullptr;
-  factor_dtype_ = native ? DType::kBFloat16 : DType::kFloat32;
+  factor_dtype_ = LibraryFactorDType(dtype);
   for (size_t i = 0; i < one_dnn.runtimes.size(); ++i) {
     saved_threads_[i] = one_dnn.runtimes[i].get_threads();
     one_dnn.runtimes[i].set_threads(1);  // for this thread alone

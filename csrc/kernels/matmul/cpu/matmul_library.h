@@ -2,12 +2,19 @@
 // library is used only if the process already has it.
 #pragma once
 
-#include "csrc/kernels/matmul/cpu/weight_reader.h"
+#include "csrc/kernels/matmul/cpu/spans.h"
 
 namespace moe_ext::cpu {
 
 // False without oneDNN, for float64, and unless the instruction set is avx2 or avx512.
 bool HasMatmulLibrary(DType dtype);
+
+// What the library multiplies `dtype` as: bfloat16 on a processor that has it, and else float32.
+DType LibraryFactorDType(DType dtype);
+
+// oneDNN generates its code, and starts OpenMP, in its first product. If memory is short just then,
+// it hangs or stays broken, so this makes a first product early. Call it once Paddle is loaded.
+void StartMatmulLibrary();
 
 struct Factor {
   MatrixView view;
@@ -23,7 +30,6 @@ class MatmulLibrary {
   MatmulLibrary(const MatmulLibrary&) = delete;
   ~MatmulLibrary();
 
-  // bfloat16 for bfloat16 on a processor that multiplies it, else float32.
   DType factor_dtype() const { return factor_dtype_; }
 
   // sums [rows, columns] = a [rows, depth] @ b [depth, columns], on top of `sums` with `add`.

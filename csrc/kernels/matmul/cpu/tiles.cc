@@ -1,7 +1,5 @@
 #include "csrc/kernels/matmul/cpu/tiles.h"
 
-#include <algorithm>
-
 namespace moe_ext::cpu {
 namespace {
 
@@ -9,21 +7,6 @@ namespace {
 constexpr int64_t kBlockDepth = 256;
 
 }  // namespace
-
-MatrixView Matrix::Block(Span rows, Span block_columns, DType as, void* scratch) const {
-  if (as == dtype) return {At(rows.begin, block_columns.begin), columns};
-  const MatmulLoops loops = CurrentMatmulLoops(dtype);
-  float* out = static_cast<float*>(scratch);
-  for (int64_t row = rows.begin; row < rows.end; ++row, out += block_columns.size()) {
-    loops.widen(At(row, block_columns.begin), block_columns.size(), out);
-  }
-  return {scratch, block_columns.size()};
-}
-
-Cut::Cut(int64_t size, int64_t limit, int64_t alignment) : size_(size) {
-  const int64_t even = CeilDiv(size, std::max<int64_t>(1, CeilDiv(size, limit)));
-  step_ = std::max<int64_t>(1, CeilDiv(even, alignment)) * alignment;
-}
 
 void* TileWorker::Scratch::Reserve(int64_t bytes) {
   if (lines_ == nullptr || bytes > bytes_) {
@@ -33,61 +16,83 @@ void* TileWorker::Scratch::Reserve(int64_t bytes) {
   return lines_.get();
 }
 
-void TileWorker::Begin(int64_t rows, int64_t columns) {
+void TileWorker::Begin(int64_t rows, int64_t columns, int64_t stride) {
   rows_ = rows;
   columns_ = columns;
-  sums_ = sums_scratch_.Reserve(rows * columns * SizeOf(wide_dtype()));
+  stride_ = stride;
+  sums_ = Wide(sums_scratch_, rows * stride);
 }
 
-void TileWorker::Multiply(int64_t rows, int64_t columns, int64_t depth, const BlockOf& a,
-                          const BlockOf& b, bool plain) {
+void TileWorker::Stream(const Weights& x, const Weights& weight, const Tile& tile) {
+  const int64_t rows = tile.rows.size(), columns = tile.columns.size(), inner = x.width;
+  const bool transposed = weight.transposed;
+  Begin(rows, columns, transposed ? columns : Padded(columns));
+  const void* wide =
+      ViewOf(x, 0, {tile.rows, {0, inner}}, wide_dtype(), Wide(a_scratch_, rows * inner)).data;
+  const bool whole = columns == stride_;
+  if (weight.packed() && !transposed && whole && dtype_ != DType::kFloat64) {
+    return StreamPacked(weight, tile.expert, static_cast<const float*>(wide), rows, dtype_,
+                        tile.columns, static_cast<float*>(sums_));
+  }
+
+  const Rectangle part = StoredPart(weight, {0, inner}, tile.columns);
+  DType dtype = weight.dtype;
+  MatrixView view;
+  if (!weight.packed() && whole) {
+    view = ViewOf(weight, tile.expert, part, dtype, nullptr);
+  } else {  // the loops below take only floats, and only whole spans
+    dtype = wide_dtype();
+    void* expanded = Wide(b_scratch_, inner * stride_);
+    if (!whole) memset(expanded, 0, inner * stride_ * SizeOf(dtype));
+    view = {expanded, transposed ? inner : stride_};
+    ExpandPart(weight, tile.expert, part, dtype, expanded, view.stride);
+  }
+  const MatmulLoops loops = CurrentMatmulLoops(dtype);
+  (transposed ? loops.dots : loops.stream)(wide, rows, inner, view, stride_, sums_);
+}
+
+void TileWorker::Panels(const Weights& x, const Weights& weight, const Tile& tile,
+                        const Tile* next) {
+  Begin(tile.rows.size(), tile.columns.size(), kPanelStride);
+  MultiplyByPanels(x, weight, tile, next, static_cast<float*>(Wide(a_scratch_, rows_ * stride_)),
+                   static_cast<float*>(sums_));
+}
+
+void TileWorker::Library(const Operand& a, const Operand& b) {
   if (!library_) library_.emplace(dtype_);
-  Begin(rows, columns);
+  const int64_t rows = (a.transposed ? a.part.columns : a.part.rows).size();
+  const int64_t depth = (a.transposed ? a.part.rows : a.part.columns).size();
+  const int64_t columns = (b.transposed ? b.part.rows : b.part.columns).size();
+  Begin(rows, columns, columns);
   float* sums = static_cast<float*>(sums_);
   if (depth == 0) std::fill_n(sums, rows * columns, 0);
   const DType as = library_->factor_dtype();
-  const bool in_place = plain && as == dtype_;
+  const bool in_place = a.matrix.IsStoredAs(as) && b.matrix.IsStoredAs(as);
   const Cut blocks(depth, in_place ? std::max<int64_t>(depth, 1) : kBlockDepth);
   for (int64_t i = 0; i < blocks.count(); ++i) {
-    const Span block = blocks[i];
-    const int64_t line_bytes = in_place ? 0 : block.size() * SizeOf(as);
-    library_->Multiply(rows, columns, block.size(),
-                       a(block, as, a_scratch_.Reserve(rows * line_bytes)),
-                       b(block, as, b_scratch_.Reserve(columns * line_bytes)), i > 0, sums);
+    const auto block_of = [&](const Operand& operand, bool depth_in_rows, Scratch& scratch) {
+      Rectangle part = operand.part;
+      Span& along = depth_in_rows ? part.rows : part.columns;
+      along = blocks[i].After(along.begin);
+      const int64_t bytes = in_place ? 0 : part.rows.size() * part.columns.size() * SizeOf(as);
+      return Factor{ViewOf(operand.matrix, operand.expert, part, as, scratch.Reserve(bytes)),
+                    operand.transposed};
+    };
+    library_->Multiply(rows, columns, blocks[i].size(), block_of(a, a.transposed, a_scratch_),
+                       block_of(b, !b.transposed, b_scratch_), i > 0, sums);
   }
 }
 
-void TileWorker::Stream(const Matrix& x, Span rows, const WeightReader& weights, int64_t expert,
-                        Span columns) {
-  Begin(rows.size(), columns.size());
-  void* scratch = a_scratch_.Reserve(rows.size() * x.columns * SizeOf(wide_dtype()));
-  const MatrixView wide = x.Block(rows, {0, x.columns}, wide_dtype(), scratch);
-  weights.Stream(expert, wide.data, rows.size(), columns, sums_);
+void TileWorker::AddUpRows(const Weights& matrix, Span rows) {
+  Begin(1, matrix.width, Padded(matrix.width));
+  const MatrixView view = ViewOf(matrix, 0, {rows, {0, columns_}}, dtype_, nullptr);
+  CurrentMatmulLoops(dtype_).add_up_rows(view, rows.size(), columns_, sums_);
 }
 
-void TileWorker::Dots(const Matrix& dy, Span rows, const WeightReader& weights, int64_t expert,
-                      Span inner) {
-  Begin(rows.size(), inner.size());
-  void* scratch = b_scratch_.Reserve(inner.size() * dy.columns * SizeOf(dtype_));
-  const MatrixView lines = weights.Block(expert, inner, {0, dy.columns}, dtype_, scratch);
-  loops_.dots(dy.At(rows.begin, 0), rows.size(), dy.columns, lines, inner.size(), sums_);
-}
-
-void TileWorker::AddUpRows(const Matrix& matrix, Span rows) {
-  Begin(1, matrix.columns);
-  void* ones = a_scratch_.Reserve(rows.size() * SizeOf(wide_dtype()));
-  for (int64_t i = 0; i < rows.size(); ++i) StoreFloat(ones, wide_dtype(), i, 1);
-  loops_.stream(ones, 1, rows.size(), {matrix.At(rows.begin, 0), matrix.columns}, matrix.columns,
-                sums_);
-}
-
-void TileWorker::Store(const void* bias, void* out, int64_t stride, bool streaming) const {
-  const int64_t stride_bytes = stride * SizeOf(dtype_);
-  streaming &= (reinterpret_cast<uintptr_t>(out) | stride_bytes) % 64 == 0;
-  for (int64_t row = 0; row < rows_; ++row) {
-    loops_.narrow(static_cast<const char*>(sums_) + row * columns_ * SizeOf(wide_dtype()), bias,
-                  columns_, streaming, static_cast<char*>(out) + row * stride_bytes);
-  }
+void TileWorker::Store(const void* bias, DType dtype, void* out, int64_t stride,
+                       bool streaming) const {
+  streaming &= (reinterpret_cast<uintptr_t>(out) | stride * SizeOf(dtype)) % 64 == 0;
+  CurrentMatmulLoops(dtype).narrow({sums_, stride_}, bias, rows_, columns_, streaming, out, stride);
 }
 
 }  // namespace moe_ext::cpu

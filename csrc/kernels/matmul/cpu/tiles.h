@@ -1,61 +1,39 @@
 // One thread's part of a grouped matmul: a tile of the output, summed in scratch and rounded once.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 
 #include "csrc/kernels/matmul/cpu/matmul_library.h"
 #include "csrc/kernels/matmul/cpu/matmul_loops.h"
+#include "csrc/kernels/matmul/cpu/panels.h"
 
 namespace moe_ext::cpu {
 
-// A whole row-major matrix.
-struct Matrix {
-  const void* data;
-  int64_t columns;
-  DType dtype;
-
-  const char* At(int64_t row, int64_t column) const {
-    return static_cast<const char*>(data) + (row * columns + column) * SizeOf(dtype);
-  }
-
-  // As WeightReader::Block. `as` is the matrix's dtype or that of its accumulator.
-  MatrixView Block(Span rows, Span block_columns, DType as, void* scratch) const;
-};
-
-// Cuts [0, size) into equal spans of at most about `limit`, at multiples of `alignment`.
-class Cut {
- public:
-  Cut(int64_t size, int64_t limit, int64_t alignment = kSpanAlignment);
-
-  int64_t count() const { return CeilDiv(size_, step_); }
-  Span operator[](int64_t i) const { return {i * step_, std::min(size_, (i + 1) * step_)}; }
-
- private:
-  int64_t size_, step_;
+// A factor of a product for the library: a part of one expert's matrix, or its transpose.
+struct Operand {
+  const Weights& matrix;
+  int64_t expert;
+  Rectangle part;
+  bool transposed;
 };
 
 class TileWorker {
  public:
-  // Gives a factor's block for a span of the depth, as WeightReader::Block does.
-  using BlockOf = std::function<Factor(Span depth, DType as, void* scratch)>;
+  // `dtype` is that of the rows.
+  explicit TileWorker(DType dtype) : dtype_(dtype) {}
+  ~TileWorker() { CurrentMatmulLoops(dtype_).fence(); }
 
-  explicit TileWorker(DType dtype) : dtype_(dtype), loops_(CurrentMatmulLoops(dtype)) {}
-  ~TileWorker() { loops_.fence(); }
-
-  // Each of these replaces the tile's sums. The first calls the library, and the rest our loops.
-  // `plain` says that both factors are stored in the worker's dtype.
-  void Multiply(int64_t rows, int64_t columns, int64_t depth, const BlockOf& a, const BlockOf& b,
-                bool plain);
-  void Stream(const Matrix& x, Span rows, const WeightReader& weights, int64_t expert,
-              Span columns);
-  // dy[rows] @ transpose(weight[expert][inner])
-  void Dots(const Matrix& dy, Span rows, const WeightReader& weights, int64_t expert, Span inner);
-  void AddUpRows(const Matrix& matrix, Span rows);
+  // Each of these replaces the tile's sums. The first three are the backends of backend.h.
+  // Unless the weights are transposed, Stream's tile is narrow or has whole spans of columns.
+  void Stream(const Weights& x, const Weights& weight, const Tile& tile);
+  void Panels(const Weights& x, const Weights& weight, const Tile& tile, const Tile* next);
+  void Library(const Operand& a, const Operand& b);
+  void AddUpRows(const Weights& matrix, Span rows);
 
   // Rounds the sums, plus a row `bias` unless that is null, into rows that lie `stride` apart.
-  void Store(const void* bias, void* out, int64_t stride, bool streaming = false) const;
+  void Store(const void* bias, DType dtype, void* out, int64_t stride,
+             bool streaming = false) const;
 
  private:
   class Scratch {
@@ -71,14 +49,16 @@ class TileWorker {
   };
 
   DType wide_dtype() const { return dtype_ == DType::kFloat64 ? dtype_ : DType::kFloat32; }
-  void Begin(int64_t rows, int64_t columns);
+  void* Wide(Scratch& scratch, int64_t elements) {
+    return scratch.Reserve(elements * SizeOf(wide_dtype()));
+  }
+  void Begin(int64_t rows, int64_t columns, int64_t stride);
 
   const DType dtype_;
-  const MatmulLoops loops_;
   std::optional<MatmulLibrary> library_;
   Scratch a_scratch_, b_scratch_, sums_scratch_;
   void* sums_ = nullptr;
-  int64_t rows_ = 0, columns_ = 0;
+  int64_t rows_ = 0, columns_ = 0, stride_ = 0;
 };
 
 }  // namespace moe_ext::cpu

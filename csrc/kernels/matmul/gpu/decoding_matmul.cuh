@@ -4,7 +4,7 @@
 // strip gives a single token hundreds of blocks, and no sum is shared between two of them: there
 // is one launch, no scratch memory, and a fixed order of additions.
 //
-// `Weights` says how a matrix is stored. A thread takes kColumns columns, and in each turn a run of
+// `Reader` says how a matrix is stored. A thread takes kColumns columns, and in each turn a run of
 // run_length() rows: Load starts reading them, and Expand gives kStepLength rows at a time.
 #pragma once
 
@@ -89,19 +89,19 @@ struct alignas(16) StagedRows {
   }
 };
 
-template <class Weights>
+template <class Reader>
 struct StripSums {
-  using Scalar = typename Weights::Scalar;
-  static constexpr int kColumns = Weights::kColumns, kStepLength = Weights::kStepLength;
-  using Staged = StagedRows<Scalar, kRunsPerWarp * Weights::kSteps * kStepLength>;
+  using Scalar = typename Reader::Scalar;
+  static constexpr int kColumns = Reader::kColumns, kStepLength = Reader::kStepLength;
+  using Staged = StagedRows<Scalar, kRunsPerWarp * Reader::kSteps * kStepLength>;
 
   Scalar at[kChunkRows][kColumns] = {};
 
   // Adds the products of this thread's run, which starts at `offset` in `x`.
-  MOE_DEVICE void AddRun(const typename Weights::Run& run, int length, const Staged& x, int offset,
+  MOE_DEVICE void AddRun(const typename Reader::Run& run, int length, const Staged& x, int offset,
                          int rows) {
 #pragma unroll
-    for (int step = 0; step < Weights::kSteps; ++step) {
+    for (int step = 0; step < Reader::kSteps; ++step) {
       if (step * kStepLength >= length) break;
       Scalar weights[kStepLength][kColumns];
       run.Expand(step, weights);
@@ -119,7 +119,7 @@ struct StripSums {
   }
 
   // One warp's share of a strip: every kStripWarps-th turn.
-  MOE_DEVICE void AddTurns(const DecodingProduct& p, const Weights& weights, const RowChunk& chunk,
+  MOE_DEVICE void AddTurns(const DecodingProduct& p, const Reader& weights, const RowChunk& chunk,
                            int64_t column, int warp, Staged& x) {
     const auto matrix = weights.Matrix(chunk.expert);
     const int length = weights.run_length(), offset = Lane() / kStripLanes * length;
@@ -133,7 +133,7 @@ struct StripSums {
         x.Fill(rows + chunk.first_row * p.groups.inner, p.groups.inner, chunk.rows, first);
       });
       __syncwarp();
-      if constexpr (Weights::kScaled) {
+      if constexpr (Reader::kScaled) {
         StripSums unscaled;
         unscaled.AddRun(run, length, x, offset, chunk.rows);
 #pragma unroll
@@ -166,12 +166,12 @@ struct StripSums {
   }
 };
 
-template <class Weights>
-MOE_KERNEL DecodingMatmulKernel(DecodingProduct p, Weights weights) {
-  using Scalar = typename Weights::Scalar;
-  constexpr int kWidth = kStripLanes * Weights::kColumns;
+template <class Reader>
+MOE_KERNEL DecodingMatmulKernel(DecodingProduct p, Reader weights) {
+  using Scalar = typename Reader::Scalar;
+  constexpr int kWidth = kStripLanes * Reader::kColumns;
   static_assert(kChunkRows * kWidth <= kMaxThreads);
-  __shared__ typename StripSums<Weights>::Staged staged[kStripWarps];
+  __shared__ typename StripSums<Reader>::Staged staged[kStripWarps];
   __shared__ Scalar warp_sums[kStripWarps][kChunkRows][kWidth];
   const Groups& groups = p.groups;
   const int warp = UniformWarpInBlock(), number = blockIdx.x / p.strips;
@@ -179,8 +179,8 @@ MOE_KERNEL DecodingMatmulKernel(DecodingProduct p, Weights weights) {
   const RowChunk chunk = FindChunk(groups, number);
   if (chunk.rows > 0) {
     // Lanes past the last column repeat the first ones, and their sums are not used.
-    const int64_t own = strip + Lane() % kStripLanes * Weights::kColumns;
-    StripSums<Weights> sums;
+    const int64_t own = strip + Lane() % kStripLanes * Reader::kColumns;
+    StripSums<Reader> sums;
     sums.AddTurns(p, weights, chunk, own < groups.columns ? own : strip, warp, staged[warp]);
     sums.StoreTo(warp_sums[warp], chunk.rows);
   }
@@ -210,18 +210,22 @@ MOE_KERNEL DecodingMatmulKernel(DecodingProduct p, Weights weights) {
 }
 
 // y must have elements.
-template <class Params, class Weights>
-void LaunchDecodingMatmul(const GpuContext& context, const Params& params, const Weights& weights) {
+template <class Reader>
+void LaunchDecodingMatmul(const GpuContext& context, const GroupedMatmulParams& params,
+                          const Reader& weights) {
   const Groups& groups = params.groups;
   const int64_t chunks = MostChunks(groups);
-  const int64_t strips = CeilDiv(groups.columns, kStripLanes * Weights::kColumns);
+  const int64_t strips = CeilDiv(groups.columns, kStripLanes * Reader::kColumns);
   if (std::max(groups.rows, groups.experts) > kMostRowsOrExperts || strips > INT32_MAX / chunks) {
     throw std::invalid_argument("too many rows or experts for the decoding matmul");
   }
   const int64_t bias_bytes = groups.columns * SizeOf(groups.dtype);
   const ExpertArrays bias = ToDevice(context, params.bias, groups.experts, bias_bytes);
   const DecodingProduct p{groups, params.x, bias, params.y, unsigned(chunks), unsigned(strips)};
-  LaunchBlocks(context, chunks * strips, kStripWarps, DecodingMatmulKernel<Weights>, p, weights);
+  LaunchBlocks(context, chunks * strips, kStripWarps, DecodingMatmulKernel<Reader>, p, weights);
 }
+
+// GroupedMatmul for packed weights.
+void PackedMatmul(const GpuContext& context, const GroupedMatmulParams& params);
 
 }  // namespace moe_ext::gpu

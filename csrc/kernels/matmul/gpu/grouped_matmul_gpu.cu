@@ -43,28 +43,95 @@ struct FloatWeights {
   }
 };
 
-bool IsAligned(const GroupedMatmulParams& p) {
-  uintptr_t offsets = p.groups.columns * SizeOf(p.groups.dtype);
-  offsets |= reinterpret_cast<uintptr_t>(p.weight.stacked);
-  for (int64_t expert = 0; p.weight.list != nullptr && expert < p.groups.experts; ++expert) {
-    offsets |= reinterpret_cast<uintptr_t>(p.weight.list[expert]);
+// A column lies in one row of the stored matrix. The four runs of a warp read 128 bytes or more of
+// each such row, side by side.
+template <class T>
+struct TransposedWeights {
+  using P = Pack<T, sizeof(uint4) / sizeof(T)>;
+  using Scalar = typename P::Scalar;
+  static constexpr int kPacks = sizeof(T) == 8 ? 4 : 2, kColumns = 8 / kPacks;
+  static constexpr int kSteps = kPacks, kStepLength = P::kSize;
+  static constexpr bool kScaled = false;
+
+  struct Run {
+    uint4 packs[kPacks][kColumns] = {};
+
+    MOE_DEVICE void Expand(int step, Scalar (&out)[kStepLength][kColumns]) const {
+#pragma unroll
+      for (int i = 0; i < kStepLength; ++i) {
+#pragma unroll
+        for (int c = 0; c < kColumns; ++c) out[i][c] = P::Widened(packs[step][c], i);
+      }
+    }
+  };
+
+  ExpertArrays matrices;
+  int64_t inner, columns;
+  bool aligned;
+
+  static MOE_DEVICE int run_length() { return kSteps * kStepLength; }
+
+  MOE_DEVICE const T* Matrix(int64_t expert) const {
+    return static_cast<const T*>(matrices.At(expert));
+  }
+
+  // What lies past the end of a stored row is zeros.
+  MOE_DEVICE Run Load(const T* matrix, int64_t first, int64_t column) const {
+    Run run;
+    const int count = Clamp(columns - column, kColumns);
+    const auto load = [&](bool in_packs) {
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) {
+        const int64_t at = first + i * P::kSize;
+        LoadRun(matrix + column * inner + at, inner, at < inner ? count : 0,
+                Clamp(inner - at, P::kSize), in_packs, run.packs[i]);
+      }
+    };
+    // One branch around all the loads keeps them in flight together.
+    aligned ? load(true) : load(false);
+    return run;
+  }
+};
+
+bool IsAligned(const Weights& weight, int64_t experts) {
+  uintptr_t offsets = weight.row_bytes() | reinterpret_cast<uintptr_t>(weight.data.stacked);
+  for (int64_t expert = 0; weight.data.list != nullptr && expert < experts; ++expert) {
+    offsets |= reinterpret_cast<uintptr_t>(weight.data.list[expert]);
   }
   return offsets % sizeof(uint4) == 0;
+}
+
+template <class Reader>
+void LaunchFloats(const GpuContext& context, const GroupedMatmulParams& p) {
+  const Groups& g = p.groups;
+  const ExpertArrays matrices =
+      ToDevice(context, p.weight.data, g.experts, p.weight.matrix_bytes());
+  LaunchDecodingMatmul(context, p,
+                       Reader{matrices, g.inner, g.columns, IsAligned(p.weight, g.experts)});
 }
 
 }  // namespace
 }  // namespace gpu
 
 void GroupedMatmul(const GpuContext& context, const GroupedMatmulParams& p) {
-  const Groups& groups = p.groups;
-  if (groups.rows == 0 || groups.columns == 0) return;
-  VisitFloat(groups.dtype, [&](auto element) {
-    const int64_t bytes = groups.inner * groups.columns * sizeof(element);
-    const gpu::FloatWeights<decltype(element)> weights{
-        gpu::ToDevice(context, p.weight, groups.experts, bytes), groups.inner, groups.columns,
-        gpu::IsAligned(p)};
-    gpu::LaunchDecodingMatmul(context, p, weights);
+  if (p.groups.rows == 0 || p.groups.columns == 0) return;
+  if (p.weight.packed()) return gpu::PackedMatmul(context, p);
+  VisitFloat(p.weight.dtype, [&](auto element) {
+    using T = decltype(element);
+    p.weight.transposed ? gpu::LaunchFloats<gpu::TransposedWeights<T>>(context, p)
+                        : gpu::LaunchFloats<gpu::FloatWeights<T>>(context, p);
   });
+}
+
+void CheckLibraryMultiplies(const GpuContext&, DType dtype) {
+  if (dtype != DType::kBFloat16) return;
+  int device, major;
+  gpu::Check(cudaGetDevice(&device));
+  gpu::Check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  if (major >= 8) return;
+  throw std::invalid_argument(
+      "beyond decoding, bfloat16 experts need compute capability 8.0, but this GPU has " +
+      std::to_string(major) + ".x; use float16 or float32 tokens");
 }
 
 }  // namespace moe_ext

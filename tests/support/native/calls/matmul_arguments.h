@@ -27,4 +27,19 @@ PerExpert<Void> ReadPerExpert(const Call& call, const char* key, std::vector<Voi
   return {nullptr, storage.data()};
 }
 
+// `prefix` starts each key. A list lies in `storage`.
+inline Weights ReadWeights(const Call& call, const std::string& prefix,
+                           std::vector<const void*>& storage) {
+  std::string keys;
+  for (const char* key : {"height", "width", "transposed", "stored_dtype", "bits", "exponent_bits",
+                          "group_size", "scales", "zeros"}) {
+    keys += prefix + key + " ";
+  }
+  Weights w;
+  call.ReadAll(keys.c_str(), w.height, w.width, w.transposed, w.dtype, w.code.bits,
+               w.code.exponent_bits, w.group_size, w.scales, w.zeros);
+  w.data = ReadPerExpert(call, (prefix + "weight").c_str(), storage);
+  return w;
+}
+
 }  // namespace moe_ext::testing

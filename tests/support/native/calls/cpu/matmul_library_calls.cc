@@ -16,22 +16,13 @@ MOE_CALL(LoadLibrary) {
 }
 #endif
 
-MOE_CALL(GroupedRowsGrad) {
-  std::vector<const void*> weights;
-  GroupedRowsGradParams p;
-  p.groups = ReadGroups(call);
-  p.weight = ReadPerExpert(call, "weight", weights);
-  call.ReadAll("dy dx", p.dy, p.dx);
-  GroupedRowsGrad(context, p);
-}
-
 MOE_CALL(GroupedWeightGrad) {
   std::vector<void*> weights, biases;
   GroupedWeightGradParams p;
   p.groups = ReadGroups(call);
   p.dweight = ReadPerExpert(call, "dweight", weights);
   p.dbias = ReadPerExpert(call, "dbias", biases);
-  call.ReadAll("x dy", p.x, p.dy);
+  call.ReadAll("x dy weight_dtype", p.x, p.dy, p.weight_dtype);
   GroupedWeightGrad(context, p);
 }
 

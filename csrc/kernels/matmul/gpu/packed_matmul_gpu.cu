@@ -1,10 +1,8 @@
 #include <numeric>
 
 #include "csrc/kernels/matmul/gpu/decoding_matmul.cuh"
-#include "csrc/kernels/matmul/quantized_kernel.h"
 
-namespace moe_ext {
-namespace gpu {
+namespace moe_ext::gpu {
 namespace {
 
 // With two constants, the compiler would take two instructions.
@@ -19,10 +17,10 @@ MOE_DEVICE uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
 }
 
 // A run is up to four words of each column and lies inside one group, so a column has one scale.
-template <class Sum, int kBits>
+template <class Sum, class C>
 struct PackedWeights {
   using Scalar = Sum;
-  static constexpr int kColumns = 4, kPerWord = 32 / kBits;
+  static constexpr int kColumns = 4, kBits = C::kBits, kPerWord = C::kPerWord;
   // Sums in double leave fewer registers for the weights.
   static constexpr bool kTight = std::is_same_v<Sum, double>;
   static constexpr int kWords = kTight ? 2 : 4, kStepLength = kTight ? 1 : kPerWord;
@@ -34,8 +32,8 @@ struct PackedWeights {
     float scales[kColumns] = {};
     uint8_t zeros[kColumns] = {};
 
-    // Gives q - z. Converting an integer is slow, so a field is left where it is, under the
-    // exponent that makes its lowest bit worth 1, and so is z.
+    // Gives the codes' values. Converting an integer is slow, so a field is left where it is, under
+    // the exponent that makes its lowest bit worth 1, and so is its zero point.
     MOE_DEVICE void Expand(int step, Scalar (&out)[kStepLength][kColumns]) const {
       const uint4 word = words[step * kStepLength / kPerWord];
       const uint32_t columns[] = {word.x, word.y, word.z, word.w};
@@ -45,63 +43,62 @@ struct PackedWeights {
         const uint32_t exponent = (127 + 23 - shift) << 23, mask = ((1u << kBits) - 1) << shift;
 #pragma unroll
         for (int c = 0; c < kColumns; ++c) {
-          out[i][c] = BitCast<float>(MaskAndSet(columns[c] >> 16 * half, mask, exponent)) -
-                      BitCast<float>(exponent + (uint32_t{zeros[c]} << shift));
+          out[i][c] = C::kExponentBits > 0
+                          ? Code{kBits, C::kExponentBits}.Value(columns[c], bit / kBits, 0)
+                          : BitCast<float>(MaskAndSet(columns[c] >> 16 * half, mask, exponent)) -
+                                BitCast<float>(exponent + (uint32_t{zeros[c]} << shift));
         }
       }
     }
   };
 
-  QuantizedWeights stored;
+  Weights stored;
   int words;  // of a run
   bool aligned;
 
   MOE_DEVICE int run_length() const { return words * kPerWord; }
 
   // The expert's first row, with all experts' rows counted through.
-  MOE_DEVICE int64_t Matrix(int64_t expert) const { return expert * stored.inner; }
+  MOE_DEVICE int64_t Matrix(int64_t expert) const { return expert * stored.height; }
 
   // A run past the last row has a scale of 0.
   MOE_DEVICE Run Load(int64_t matrix, int64_t first, int64_t column) const {
     Run run;
-    if (first >= stored.inner) return run;
+    if (first >= stored.height) return run;
     const uint64_t row = matrix + first;
-    const int64_t columns = stored.columns;
+    const int64_t columns = stored.width;
     const int count = Clamp(columns - column, kColumns);
-    LoadRun(stored.words + row / kPerWord * columns + column, columns, words, count, aligned,
-            run.words);
+    LoadRun(static_cast<const uint32_t*>(stored.data.stacked) + row / kPerWord * columns + column,
+            columns, words, count, aligned, run.words);
     const int64_t group = row / stored.group_size * columns + column;
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
       if (c < count) {
-        run.scales[c] = stored.scales[group + c];
-        run.zeros[c] = stored.zeros[group + c];
+        run.scales[c] = LoadScale(stored.scales, stored.dtype, group + c);
+        if constexpr (C::kExponentBits == 0) run.zeros[c] = stored.zeros[group + c];
       }
     }
     return run;
   }
 };
 
-template <class Weights>
-void LaunchPacked(const GpuContext& context, const QuantizedMatmulParams& p) {
-  const QuantizedWeights& stored = p.weight;
-  const int words = std::gcd(stored.group_size / stored.per_word(), Weights::kWords);
-  const uintptr_t offsets =
-      reinterpret_cast<uintptr_t>(stored.words) | stored.columns * sizeof(uint32_t);
-  LaunchDecodingMatmul(context, p, Weights{stored, words, offsets % sizeof(uint4) == 0});
+template <class Reader>
+void LaunchPacked(const GpuContext& context, const GroupedMatmulParams& p) {
+  const Weights& stored = p.weight;
+  const int words = std::gcd(stored.group_size / stored.code.per_word(), Reader::kWords);
+  const uintptr_t offsets = reinterpret_cast<uintptr_t>(stored.data.stacked) | stored.row_bytes();
+  LaunchDecodingMatmul(context, p, Reader{stored, words, offsets % sizeof(uint4) == 0});
 }
 
 }  // namespace
-}  // namespace gpu
 
-void QuantizedMatmul(const GpuContext& context, const QuantizedMatmulParams& p) {
-  if (p.groups.rows == 0 || p.groups.columns == 0) return;
-  VisitFloat(p.groups.dtype, [&](auto element) {
-    using Sum = Accumulator<decltype(element)>;
-    if (p.weight.bits == 4) return gpu::LaunchPacked<gpu::PackedWeights<Sum, 4>>(context, p);
-    if (p.weight.bits == 8) return gpu::LaunchPacked<gpu::PackedWeights<Sum, 8>>(context, p);
-    throw std::invalid_argument("quantised weights have 4 or 8 bits");
+void PackedMatmul(const GpuContext& context, const GroupedMatmulParams& p) {
+  if (p.weight.transposed) throw std::logic_error("the decoding matmul cannot transpose words");
+  VisitCode(p.weight.code, [&](auto code) {
+    using C = decltype(code);
+    p.groups.dtype == DType::kFloat64 ? LaunchPacked<PackedWeights<double, C>>(context, p)
+                                      : LaunchPacked<PackedWeights<float, C>>(context, p);
   });
 }
 
-}  // namespace moe_ext
+}  // namespace moe_ext::gpu

@@ -1,0 +1,52 @@
+#include "csrc/kernels/matmul/backend.h"
+
+#include <algorithm>
+
+#include "csrc/kernels/matmul/cpu/int4_bfloat16.h"
+#include "csrc/kernels/matmul/cpu/matmul_library.h"
+
+namespace moe_ext {
+namespace {
+
+// A GPU's batch of up to this size reads most experts' weights for a few rows each.
+constexpr int64_t kMaxDecodingRows = 256, kDecodingRowsPerExpert = 4;
+
+// The bounds below are where the next backend overtakes: `python benchmarks cpu --ops cliffs`.
+int64_t MaxStreamedRows(DType dtype, const Weights& weight) {
+  if (dtype == DType::kFloat64) return 16;  // there are no panels of float64
+  if (!weight.packed()) return weight.transposed ? 6 : 8;
+  return !weight.transposed && cpu::Int4BFloat16Loop(weight.code, dtype) ? 32 : 4;
+}
+
+// Panels are multiplied in float32, at half the rate of a processor that has bfloat16.
+int64_t MaxPanelRows(DType dtype) {
+  if (dtype == DType::kFloat64) return 0;
+  return cpu::LibraryFactorDType(dtype) == DType::kBFloat16 ? 16 : 256;
+}
+
+}  // namespace
+
+Backend ChooseBackend(bool on_gpu, Pass pass, const Groups& groups, const Weights& weight,
+                      int64_t group_rows) {
+  const Backend library =
+      !on_gpu && cpu::HasMatmulLibrary(groups.dtype) ? Backend::kOneDnn : Backend::kHostLoop;
+  if (pass == Pass::kWeightGrad) return library;
+  if (on_gpu) {
+    const bool decodes =
+        groups.rows <= std::min(kMaxDecodingRows, kDecodingRowsPerExpert * groups.experts);
+    const bool empty = groups.inner == 0 || groups.columns == 0;
+    return (decodes || empty) && !(weight.packed() && weight.transposed) ? Backend::kStreaming
+                                                                         : library;
+  }
+  if (groups.inner == 0 || groups.columns == 0) return Backend::kStreaming;
+  if (group_rows <= MaxStreamedRows(groups.dtype, weight)) return Backend::kStreaming;
+  return group_rows <= MaxPanelRows(groups.dtype) ? Backend::kPanels : library;
+}
+
+std::vector<std::string> cpu::MatmulBackends() {
+  if (!HasMatmulLibrary(DType::kFloat32)) return {"streaming", "panels", "host loop"};
+  const bool native = LibraryFactorDType(DType::kBFloat16) == DType::kBFloat16;
+  return {"streaming", "panels", native ? "oneDNN with bfloat16" : "oneDNN", "host loop"};
+}
+
+}  // namespace moe_ext

@@ -1,0 +1,111 @@
+// The expert block as one call without a gradient, and the one operator that only the block uses.
+#pragma once
+
+#include "infermeta/dispatch/dispatch_infermeta.h"
+#include "infermeta/experts/moe_glu_infermeta.h"
+#include "infermeta/experts/packed_infermeta.h"
+
+namespace moe_ext::experts::block {
+
+inline constexpr Port kX = Input("X", "x");
+inline constexpr Port kExpertId = Input("ExpertId", "expert_id");
+inline constexpr Port kWeights = Input("Weights", "weights");
+inline constexpr Port kGateUpBias = ListInput("GateUpBias", "gate_up_bias");
+inline constexpr Port kDownBias = OptionalInput("DownBias", "down_bias");
+inline constexpr Port kAddend = OptionalInput("Addend", "addend");
+
+// A weight's tensors, and their format. "float" is [E, K, M] or a list of [K, M], and "transposed"
+// the same with K and M swapped. A packed format has words, scales and any zero points.
+struct Projection {
+  Port tensors;
+  Attribute<std::string> format;
+};
+
+inline constexpr Projection kGateUp{ListInput("GateUp", "gate_up"), {"gate_up_format"}};
+inline constexpr Projection kDown{ListInput("Down", "down"), {"down_format"}};
+
+// All of a list, whose items have `rank` axes each unless there is one for all experts.
+inline Items AllOf(const MetaTensors& list, int64_t rank) {
+  return {0, list.size(), list.size() > 1 || (list.size() == 1 && list[0].rank() == rank)};
+}
+
+inline int64_t ExpertsOf(const Meta& op) {
+  const MetaTensors& list = op.List(kGateUp.tensors);
+  const bool listed = !FindPackedFormat(op[kGateUp.format]) && AllOf(list, 2).listed;
+  return listed ? static_cast<int64_t>(list.size()) : op[kGateUp.tensors].dim(0);
+}
+
+// Returns M, for `rows` [..., K].
+inline int64_t InferProjection(Meta& op, const Projection& projection, const MetaTensor& rows) {
+  const MetaTensors& list = op.List(projection.tensors);
+  const std::string& format = op[projection.format];
+  const char* name = projection.tensors.argument;
+  if (list.empty()) {
+    op.Fail(name + std::string(" must hold at least one tensor"));
+    return kUnknown;
+  }
+  if (format == "float" || format == "transposed") {
+    return InferFloatWeights(op, list, AllOf(list, 2), ExpertsOf(op), rows, name,
+                             format != "float");
+  }
+  const auto item = [&](size_t i) { return i < list.size() ? list[i] : MetaTensor{}; };
+  const MetaTensor weight{InferPackedWeights(op, format, list[0], item(1), item(2)), rows.dtype,
+                          name};
+  op.Shaped(weight, "[E, K, M]", {ExpertsOf(op), rows.dim(-1), kUnknown});
+  return weight.dim(2);
+}
+
+inline void MoeExpertsInferMeta(Meta& op) {
+  const MetaTensor &x = op[kX], &id = op[kExpertId];
+  const int64_t experts = ExpertsOf(op), hidden = x.dim(-1);
+  dispatch::CheckChosenExperts(op, x, id, op[kWeights], experts);
+  glu::CheckAttributes(op);
+  const int64_t projected = InferProjection(op, kGateUp, x);
+  const MetaTensors& biases = op.List(kGateUpBias);
+  CheckPerExpert(op, biases, AllOf(biases, 1), experts, {{projected}, x.dtype, "gate_up_bias"},
+                 "2I");
+  const int64_t columns = InferProjection(op, kDown, {{glu::HalfOf(op, projected)}, x.dtype});
+  if (columns != hidden) {
+    op.Fail("down must have H = " + std::to_string(hidden) + " columns, like x, but has " +
+            std::to_string(columns));
+  }
+  const auto check_if_given = [&](const MetaTensor& tensor, const char* axes, const Shape& shape) {
+    if (!tensor.present()) return;
+    op.HasDType(tensor, {x.dtype});
+    op.Shaped(tensor, axes, shape);
+  };
+  check_if_given(op[kDownBias], "[E, H]", {experts, hidden});
+  check_if_given(op[kAddend], "[..., H]", x.shape);
+  const int64_t slots = Product(LeadingSize(id.shape), id.dim(-1));
+  op.Allocatable({{slots, std::max(hidden, projected)}, x.dtype});
+  op.Set(kY, x);
+}
+
+inline const Signature kMoeExperts{
+    "moe_experts",
+    MoeExpertsInferMeta,
+    {&kGateUp.format, &kDown.format, &glu::kKind, &glu::kAlpha, &glu::kLimit, &glu::kUpShift,
+     &glu::kInterleaved},
+    {{"",
+      {kX, kExpertId, kWeights, kGateUp.tensors, kDown.tensors, kGateUpBias, kDownBias, kAddend},
+      {kY},
+      {},
+      {}}}};
+
+// See csrc/kernels/block/split_weights.h.
+inline constexpr Port kInner = Output("Inner", "inner");
+inline constexpr Port kOuter = ConstantOutput("Outer", "outer");
+
+inline void SplitWeightsInferMeta(Meta& op) {
+  op.Floating(op[kWeights]);
+  op.Set(kInner, op[kWeights]);
+  op.Set(kOuter, op[kWeights]);
+}
+
+inline const Signature kSplitWeights{
+    "split_weights",
+    SplitWeightsInferMeta,
+    {},
+    {{"moe_ext_split_weights", {kWeights}, {kInner, kOuter}, {kWeights}, {kWeights}}}};
+
+}  // namespace moe_ext::experts::block
