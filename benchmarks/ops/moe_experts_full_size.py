@@ -1,20 +1,18 @@
 """The expert block of Qwen3-30B-A3B with all of its experts, for the two GPU commands.
 
-`gpu` has no Paddle, so there the block is our kernels in the package's order. Beyond decoding, the
-package multiplies in a C++ loop over Paddle's matmul. A Python loop over PyTorch's matmul stands in
-for it, with the same reads of the counts and the same copies, and more time on the host.
+`gpu` has no Paddle, and calls our kernels directly. Decoding is the package's own sequence of them. In
+training, the package multiplies in a C++ loop over Paddle's matmul. A Python loop over PyTorch's
+matmul stands in for it, with the same synchronisations and copies, and more time on the host.
 """
 
 import itertools
-
-import numpy as np
 
 import peers
 from harness import case
 from harness.case import DECODING, OURS, Contestant
 from ops import moe_experts
 from ops.moe_experts import TORCH, TRAINING
-from support import kernel_calls, matmul_calls, routing_calls
+from support import block_calls, glu_reference, kernel_calls, matmul_calls, routing_calls
 from support.backends import dtype_code
 
 WORKLOADS = [
@@ -22,7 +20,7 @@ WORKLOADS = [
     for model, tokens in [(TRAINING, 8192), (DECODING, 1), (DECODING, 16), (TRAINING, 1024)]
 ]
 
-SWIGLU = {"kind": 0, "alpha": 1.0, "limit": np.inf, "up_shift": 0.0, "interleaved": False}
+SWIGLU = block_calls.SWIGLU | {"kind": glu_reference.KINDS.index("silu")}
 
 
 def _groups(counts):
@@ -41,16 +39,14 @@ def _host_loop(library, rows, matrices, groups):
 
 class Block:
     def __init__(self, case, library):
-        self.library, self.trains = library, case.trains
+        self.library = library
         arrays = case.x, case.expert_id, case.weights, case.gate_up, case.down, case.dy
         self.x, self.ids, self.weights, self.gate_up, self.down, self.dy = map(
             library.upload, arrays
         )
 
     def _product(self, rows, weight, counts):
-        if self.trains:
-            return _host_loop(self.library, rows, weight.owner, _groups(counts))
-        return matmul_calls.grouped_matmul(self.library, rows, weight, counts)
+        return _host_loop(self.library, rows, weight.owner, _groups(counts))
 
     def _product_gradients(self, rows, weight, counts, dy):
         groups, dweight = _groups(counts), self.library.empty(weight.shape, weight.dtype)
@@ -63,6 +59,11 @@ class Block:
         sizes = {"rows": hidden.shape[0], "width": hidden.shape[1] // 2}
         dtypes = {"dtype": dtype_code(hidden), "weight_dtype": dtype_code(weights)}
         self.library.call(call, **sizes, **dtypes, **SWIGLU, x=hidden, weight=weights, **buffers)
+
+    def decode(self):
+        routed, matrices = (self.x, self.ids, self.weights), (self.gate_up, self.down)
+        stored = map(matmul_calls.weights, matrices)
+        return block_calls.expert_block(self.library, *routed, *stored, self.down.shape[0])
 
     def forward(self):
         library, experts = self.library, self.down.shape[0]
@@ -91,9 +92,8 @@ class Block:
 class Case(moe_experts.Case):
     def kernels(self, library):
         block = Block(self, library)
-        return Contestant(
-            block.forward, block.backward if self.trains else None, self, library.fetch
-        )
+        phases = (block.forward, block.backward) if self.trains else (block.decode, None)
+        return Contestant(*phases, self, library.fetch)
 
     def on_cpu(self):
         return {}

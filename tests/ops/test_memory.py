@@ -85,6 +85,7 @@ def test_padding_rows_need_no_scratch_memory():
     assert int(peak_kb) * 1024 - before < 2**25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [0, 1, 1025], ids=["empty", "small", "on huge pages"])
 def test_outputs_leave_the_heap_intact(tokens):
     code = f"""

@@ -17,6 +17,7 @@ from support.runners import run_python, to_tensor
 CORES = min([len(os.sched_getaffinity(0)), *_default_threads._quotas(Path("/"))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setup, variables, expected",
     [

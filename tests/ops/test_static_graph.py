@@ -17,6 +17,8 @@ from support.runners import (
     to_tensor,
 )
 
+# The two kinds of to_static take long, and the conformance tests run every operator in them.
+PROGRAM_FIRST = [pytest.param(m, marks=[pytest.mark.slow] * (m != "program")) for m in STATIC_MODES]
 COMBINE = [
     *(random_case(0, 9, 3, 20, 40, dtype, mode) for dtype in FLOATS for mode in MODES),
     # Paddle's executor threads flush subnormals to zero.
@@ -32,13 +34,13 @@ DISPATCH = {
 }
 
 
-@pytest.mark.parametrize("mode", STATIC_MODES)
+@pytest.mark.parametrize("mode", PROGRAM_FIRST)
 @pytest.mark.parametrize("case", COMBINE, ids=str)
 def test_combine(device, mode, case):
     check_combine(case, mode)
 
 
-@pytest.mark.parametrize("mode", STATIC_MODES)
+@pytest.mark.parametrize("mode", PROGRAM_FIRST)
 @pytest.mark.parametrize("case", DISPATCH.values(), ids=str)
 def test_dispatch(device, mode, case):
     check_dispatch(case, mode)
@@ -52,7 +54,7 @@ def test_one_gradient_alone(device, mode, trainable):
     reference.assert_same_bits(run(mode, *call)[1][0], run("dygraph", *call)[1][0])
 
 
-@pytest.mark.parametrize("mode", STATIC_MODES)
+@pytest.mark.parametrize("mode", PROGRAM_FIRST)
 @pytest.mark.parametrize("trainable, seeded_outputs", [(0, 1), (0, 2), (1, 2)])
 @pytest.mark.parametrize("op", ["gate_dispatch", "partial_dispatch"])
 @pytest.mark.parametrize("size", ["S70-", "S0-"])

@@ -27,12 +27,41 @@ def test_docstrings():
     assert sum(result.attempted for result in results) > 20
 
 
+RUN_EACH = """
+import multiprocessing, runpy, sys
+import paddle_moe_ext
+
+def run(script):
+    sys.stdout, sys.stderr = open(f"{script}.out", "w"), open(f"{script}.err", "w")
+    runpy.run_path(script, run_name="__main__")
+
+for script in sys.argv[1:]:
+    process = multiprocessing.get_context("fork").Process(target=run, args=[script])
+    process.start()
+    process.join()
+    print("status", process.exitcode, flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory):
+    """The script and exit status of each selected page. Their processes share one import."""
+    folder = tmp_path_factory.mktemp("pages")
+    selected = [item for item in request.session.items if item.originalname == "test_code_blocks"]
+    pages = [item.callspec.params["page"] for item in selected]
+    scripts = [folder / f"{page.replace('.', '_')}.py" for page in pages]
+    for page, script in zip(pages, scripts, strict=True):
+        script.write_text("\n".join(BLOCKS[page]))
+    statuses = re.findall(r"^status (\S+)", run_python("-c", RUN_EACH, *scripts), re.M)
+    return dict(zip(pages, zip(scripts, statuses, strict=True), strict=True))
+
+
 @pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
-def test_code_blocks(page, tmp_path):
+def test_code_blocks(page, runs):
     """A `print(...)  # text` line must print that text."""
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(BLOCKS[page]))
-    printed = run_python(script).splitlines()
+    script, status = runs[page]
+    assert status == "0", Path(f"{script}.err").read_text()
+    printed = Path(f"{script}.out").read_text().splitlines()
     promised = re.findall(r"^print\(.*\)  # (.*)$", script.read_text(), re.M)
     assert promised and printed[-len(promised) :] == promised
 
