@@ -10,7 +10,6 @@ namespace moe_ext {
 namespace {
 
 constexpr int64_t kHasBadSlot = -1;
-constexpr int64_t kPageBytes = 4096;
 
 // Lists the rows that a token adds up. Returns their number, or kHasBadSlot.
 int64_t ListRows(const GatherRowsParams& p, int64_t row_bytes, int64_t token,
@@ -27,13 +26,6 @@ int64_t ListRows(const GatherRowsParams& p, int64_t row_bytes, int64_t token,
   }
   if (p.addend != nullptr) add(p.addend, token, 1);
   return count;
-}
-
-// x usually lies on small pages. Looking up their addresses a token early takes it off the path of
-// the row's own prefetches.
-inline __attribute__((always_inline)) void TouchPages(const char* row, int64_t row_bytes) {
-  for (int64_t at = 0; at < row_bytes; at += kPageBytes) cpu::Prefetch(row, at);
-  cpu::Prefetch(row, row_bytes - 1);
 }
 
 }  // namespace
@@ -57,7 +49,6 @@ void GatherRows(const CpuContext&, const GatherRowsParams& p) {
         upcoming_count = ListRows(p, row_bytes, token + 1, upcoming);
         for (int64_t i = 0; i < std::min(count, upcoming_count); ++i) {
           sources[i].next = upcoming[i].row;
-          TouchPages(upcoming[i].row, row_bytes);
         }
       }
       char* out = static_cast<char*>(p.y) + token * row_bytes;
