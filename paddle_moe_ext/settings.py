@@ -1,4 +1,7 @@
-"""Process-wide settings, and the facts of this build. No setting changes a result."""
+"""Process-wide settings, and the facts of this build.
+
+Of the settings, only the instruction set can change a result: the rounding of a matmul.
+"""
 
 import os
 from importlib import metadata
@@ -90,6 +93,7 @@ def build_info() -> dict[str, Any]:
         **BUILD_RECORD,
         "instruction_set": get_instruction_set(),
         "instruction_sets": library.supported_isas(),
+        "matmul_backends": library.matmul_backends(),
         "threads": get_num_threads(),
     }
 

@@ -5,6 +5,8 @@
 #include "csrc/kernels/common/cpu/block.h"
 #include "csrc/kernels/common/cpu/isa.h"
 #include "csrc/kernels/common/cpu/thread_pool.h"
+#include "csrc/kernels/matmul/backend.h"
+#include "csrc/kernels/matmul/cpu/matmul_library.h"
 #include "csrc/paddle/device.h"
 
 namespace moe_ext {
@@ -13,6 +15,7 @@ void BindOperators(pybind11::module_& module);
 void BindPacking(pybind11::module_& module);
 
 PYBIND11_MODULE(_C, module) {
+  cpu::StartMatmulLibrary();
   BindOperators(module);
   BindPacking(module);
   module.def("set_num_threads", cpu::SetNumThreads);
@@ -20,6 +23,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_isa", cpu::SetIsa);
   module.def("get_isa", cpu::GetIsa);
   module.def("supported_isas", cpu::SupportedIsas);
+  module.def("matmul_backends", cpu::MatmulBackends);
   module.def("set_cache_limit", cpu::SetCacheLimit);
   module.def("get_cache_limit", cpu::GetCacheLimit);
   module.def("cached_bytes", cpu::CachedBytes);

@@ -76,10 +76,6 @@ void Call::SetOut(Key key, Tensor tensor, size_t item) {
   *output = std::move(tensor);
 }
 
-void Call::Skip(Key key, size_t item) {
-  if (Wants(key)) SetOut(key, device.Empty({{0}, meta.List(*key.port).at(item).dtype}), item);
-}
-
 std::vector<Tensors> Call::Finish(bool with_private_outputs) {
   size_t count = 0;
   for (Key key : schema_.outputs) {

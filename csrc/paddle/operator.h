@@ -25,10 +25,8 @@ class Call {
   const Tensor& Out(Key key, size_t item = 0);
   // Also for an output whose size depends on the data. An input is copied.
   void SetOut(Key key, Tensor tensor, size_t item = 0);
-  // For a gradient that an attribute says nobody needs: it comes back empty.
-  void Skip(Key key, size_t item = 0);
 
-  // The outputs in the order of the schema, complete.
+  // The outputs in the order of the schema. The gradient of a frozen item of a list is empty.
   std::vector<Tensors> Finish(bool with_private_outputs);
 
   // The shape and dtype of every port, and the attributes: meta[kY], meta[kEpsilon].

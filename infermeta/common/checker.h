@@ -15,9 +15,6 @@ class Checker {
   void Floating(const MetaTensor& tensor);
   void Integer(const MetaTensor& tensor);
   void HasDType(const MetaTensor& tensor, std::initializer_list<std::string_view> allowed);
-  void DType(const MetaTensor& tensor, std::initializer_list<std::string_view> allowed) {
-    HasDType(tensor, allowed);
-  }
   // kUnknown matches any size.
   void Shaped(const MetaTensor& tensor, const char* axes, const Shape& expected);
   // For axes such as "[..., k]".

@@ -81,6 +81,7 @@ def test_setters_reach_build_info_and_reject_bad_values():
         ext.set_instruction_set("mmx")
     info = ext.build_info()
     assert (info["threads"], info["instruction_set"]) == (3, "portable")
+    assert info["matmul_backends"] == ["streaming", "panels", "host loop"]  # portable: no oneDNN
     assert info["paddle_version"] == paddle.version.full_version
     assert bool(info["cuda_architectures"]) == paddle.is_compiled_with_cuda()
 
