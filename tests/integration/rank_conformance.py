@@ -78,8 +78,14 @@ class Model(paddle.nn.Layer):
         return as_list(self.row.call(self.first, *others))[0]
 
 
+def takes_a_list(row):
+    """Float weights travel in a list, which Paddle cannot distribute in a static graph."""
+    packed = row.name.endswith(("-quantized", "-fp8"))
+    return row.operator in (ext.moe_grouped_matmul, ext.moe_experts) and not packed
+
+
 def check_static(row, placement):
-    """Two steps of dist.to_static: the twin's losses, or a refusal."""
+    """Two steps of dist.to_static give the twin's losses, unless the row takes a list."""
     first, *others = leaves_of(row, trainable=list(row.inputs)[:1])
     expected = []
     for _ in range(2):
@@ -103,10 +109,12 @@ def check_static(row, placement):
         model.train()
         losses = [np.array(model(*others, label)) for _ in range(2)]
     except NotImplementedError as error:
-        assert "takes no distributed tensors in a graph" in str(error)
+        assert takes_a_list(row) and "takes no distributed tensors in a graph" in str(error)
     except AssertionError as error:  # the graph is built and partitioned by then
         assert dist.get_world_size() > 1 and "No CUDA device found" in str(error)
+        assert not takes_a_list(row)
     else:
+        assert not takes_a_list(row)
         assert_match(losses, expected, 2**-14)
     finally:
         paddle.disable_static()

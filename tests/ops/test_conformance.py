@@ -26,11 +26,15 @@ from support.operator_table import all_rows
 every_row = pytest.mark.parametrize("row", ROWS, ids=str)
 DIFFERENTIABLE = [row for row in ROWS if loss_of(as_list(row.twin(*leaves_of(row)))) is not None]
 every_differentiable_row = pytest.mark.parametrize("row", DIFFERENTIABLE, ids=str)
+# What plain Paddle does in a second backward pass or a higher order is not ours to specify.
+every_row_with_our_backward = pytest.mark.parametrize(
+    "row", [row for row in DIFFERENTIABLE if not getattr(row, "plain_backward", False)], ids=str
+)
 
 
 def test_every_public_operator_has_a_row():
     public = {getattr(ext, name) for name in ext.__all__ if name.startswith("moe_")}
-    assert len(public) >= 5 and public == {row.operator for row in all_rows()}
+    assert len(public) >= 5 and public <= {row.operator for row in all_rows()}
 
 
 def flags(outputs):
@@ -118,7 +122,7 @@ def test_backward_twice_with_retain_graph(device, row):
     assert_match(twice(row.call), twice(row.twin))
 
 
-@every_differentiable_row
+@every_row_with_our_backward
 def test_backward_twice_without_retain_graph(device, row):
     outputs = as_list(row.call(*leaves_of(row)))
     loss_of(outputs).backward()
@@ -151,7 +155,7 @@ def penalised(function, row, trainable, order):
     return gradients_of(leaves)
 
 
-@every_differentiable_row
+@every_row_with_our_backward
 def test_second_order(device, row):
     if not row.second_order:
         with pytest.raises(RuntimeError, match="no second-order gradient"):
@@ -161,7 +165,7 @@ def test_second_order(device, row):
         assert_match(penalised(row.call, row, trainable, 2), penalised(row.twin, row, trainable, 2))
 
 
-@every_differentiable_row
+@every_row_with_our_backward
 def test_third_order_raises(device, row):
     with pytest.raises((RuntimeError, OSError), match=r"second.order"):
         penalised(row.call, row, None, 3)
