@@ -15,6 +15,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base import core, framework
+from paddle.base.dygraph.base import in_to_static_mode
+from paddle.base.layer_helper import LayerHelper
 from paddle.jit.sot import psdb
 
 from ._library import PADDLE_3
@@ -45,25 +47,55 @@ def run_custom_op(name: str, *arguments: Any) -> list[Tensor]:
     return list(runner._run_custom_op(name, *arguments))
 
 
+def append_to_program(
+    name: str, inputs: list[Any], attributes: list[Any], output_dtypes: list[str]
+) -> list[Tensor]:
+    """As run_custom_op, for a static program of 2.6. Test: test_conformance_static.py."""
+    proto, helper = framework.OpProtoHolder.instance().get_op_proto(name), LayerHelper(name)
+    outputs = [helper.create_variable_for_type_inference(dtype) for dtype in output_dtypes]
+
+    def by_name(slots: Any, values: list[Any]) -> dict[str, Any]:
+        pairs = zip(slots, values, strict=False)  # Paddle appends attributes of its own
+        return {slot.name: value for slot, value in pairs if value is not None}
+
+    helper.append_op(
+        type=name,
+        inputs=by_name(proto.inputs, inputs),
+        outputs=by_name(proto.outputs, outputs),
+        attrs=by_name(proto.attrs, attributes),
+    )
+    return outputs
+
+
+def would_abort_in_program(tensor: Tensor) -> bool:
+    """to_static converts a dygraph tensor for an op, but a plain static program aborts on one.
+
+    2.6 to 3.3. Test: test_quantized_model.py.
+    """
+    return isinstance(tensor, core.eager.Tensor) and not in_to_static_mode()
+
+
 def holds_data(tensor: Tensor) -> bool:
     """False once a tensor was cleared, when any op would crash on it.
 
-    2.6 to 3.3. Test: test_errors.py.
+    2.6 to 3.3. Test: test_tensor_without_data.
     """
     return bool(tensor._is_initialized())
 
 
 def amp_is_on() -> bool:
-    """Only the tracer knows whether ``auto_cast`` is active.
+    """Only the tracer knows whether ``auto_cast`` is active. Its dtype is the quicker to ask.
 
-    2.6 to 3.3. Test: test_auto_cast_decides_the_dtype_as_for_matmul.
+    2.6 to 3.3. Test: test_auto_cast_is_noticed.
     """
     tracer = framework._dygraph_tracer()
-    return tracer is not None and tracer._amp_level != core.AmpLevel.O0
+    if tracer is None or tracer._amp_dtype == "float32":
+        return False
+    return bool(tracer._amp_level != core.AmpLevel.O0)
 
 
 # True only to SOT's tracer, under which in_dynamic_mode() is true as well.
-# 2.6 to 3.3. Test: test_what_needs_a_graph.
+# 2.6 to 3.3. Test: test_a_traced_function_needs_a_graph.
 in_sot: Callable[[], bool] = psdb.in_sot
 
 
@@ -124,6 +156,35 @@ def graph_op(function: _Function) -> _Function:
         return function(*arguments, **keywords)
 
     return cast(_Function, paddle.jit.not_to_static(between_graphs))
+
+
+# For compat.enable, which replaces the entries that Paddle's own wrappers call, and asks which of
+# them have kernels. 3.1 to 3.3. Tests: test_compat*.py.
+C_OPS, CORE = paddle._C_ops, core
+
+
+def kernel_keys() -> dict[str, list[str]]:
+    return dict(core._get_all_register_op_kernels())
+
+
+def share_data(source: Tensor, destination: Tensor) -> None:
+    source._share_underline_tensor_to(destination)
+
+
+# For compat.patch_model, which must notice all that it would skip in a layer's own code. No public
+# method tells. 3.0 to 3.3. Test: test_a_block_that_cannot_be_served_is_left_alone.
+def has_hooks(layer: Any) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
+def has_other_forward(layer: Any) -> bool:
+    """to_static also sets a forward on the layer: its translation of the layer's own."""
+    return "forward" in vars(layer) and "forward" not in layer._original_funcs
+
+
+def sublayer(layer: Any, name: str) -> Any:
+    """Several times quicker than getattr, which matters for hundreds of experts in every call."""
+    return layer._sub_layers[name]
 
 
 class ExactStateLayer(paddle.nn.Layer):

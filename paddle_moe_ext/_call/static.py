@@ -5,12 +5,15 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.base.dygraph.base import in_to_static_mode
-from paddle.base.layer_helper import LayerHelper
 
 from .._arguments import as_list, each
 from .._library import PADDLE_3
-from .._paddle_private import refuse_static_second_order, run_custom_op
+from .._paddle_private import (
+    append_to_program,
+    refuse_static_second_order,
+    run_custom_op,
+    would_abort_in_program,
+)
 from .dygraph import fill_absent
 from .variants import Variant
 
@@ -31,13 +34,12 @@ def detach(tensor: Tensor) -> Tensor:
 
 
 def append(variant: Variant, inputs: list[Any], attributes: list[Any]) -> list[Tensor]:
-    if not in_to_static_mode():  # to_static converts dygraph tensors; a program aborts on them
-        for port, value in zip(variant.inputs, inputs, strict=True):
-            if any(isinstance(tensor, paddle.base.core.eager.Tensor) for tensor in as_list(value)):
-                raise TypeError(
-                    f"{port.argument} is a dygraph tensor, which a static program cannot take; "
-                    "use paddle.jit.to_static"
-                )
+    for port, value in zip(variant.inputs, inputs, strict=True):
+        if any(map(would_abort_in_program, as_list(value))):
+            raise TypeError(
+                f"{port.argument} is a dygraph tensor, which a static program cannot take; "
+                "use paddle.jit.to_static"
+            )
     # Paddle's own shape callback cannot raise, so InferMeta is asked first.
     dtypes = variant.check([each(value, _meta_of) for value in inputs], attributes)
     if in_pir_mode():
@@ -87,18 +89,4 @@ def _append_to_program(
     # Paddle 2 fails to build backward if only some of the op's gradients are wanted.
     if any(not tensor.stop_gradient for i in trainable for tensor in as_list(inputs[i])):
         inputs = [each(x, _trainable_copy) if i in trainable else x for i, x in enumerate(inputs)]
-    proto = paddle.base.framework.OpProtoHolder.instance().get_op_proto(variant.name)
-    helper = LayerHelper(variant.name)
-    outputs = [helper.create_variable_for_type_inference(dtype) for dtype in dtypes]
-
-    def by_name(slots: Any, values: list[Any]) -> dict[str, Any]:
-        pairs = zip(slots, values, strict=False)  # Paddle appends attributes of its own
-        return {slot.name: value for slot, value in pairs if value is not None}
-
-    helper.append_op(
-        type=variant.name,
-        inputs=by_name(proto.inputs, variant.join(inputs)),
-        outputs=by_name(proto.outputs, outputs),
-        attrs=by_name(proto.attrs, attributes),
-    )
-    return outputs
+    return append_to_program(variant.name, variant.join(inputs), attributes, dtypes)

@@ -2,6 +2,8 @@
 
 from paddle import Tensor
 
+from .._paddle_private import share_data
+
 
 class FinishedTask:
     def is_completed(self) -> bool:
@@ -15,7 +17,7 @@ class FinishedTask:
 
 class BlockingLoad:
     def offload(self, destination: Tensor, source: Tensor) -> FinishedTask:
-        source.detach().clone()._share_underline_tensor_to(destination)
+        share_data(source.detach().clone(), destination)
         return FinishedTask()
 
     reload = offload

@@ -10,10 +10,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from .._call import graph_op
 from .._paddle_device import paddle_device
+from .._paddle_private import C_OPS, CORE, holds_data, kernel_keys
+from ..functional.moe_grouped_matmul import batched_gemm
 from . import router_helpers
 from .async_load import BlockingLoad
 from .token_ops import TOKEN_OPS
@@ -32,7 +33,7 @@ def enable() -> contextlib.AbstractContextManager[Any]:
     In a ``with`` statement, it ends on exit, unless another call or block still holds it. Run
     backward inside the block too: ERNIE's layers call the gradient entry points themselves.
     """
-    missing = [name for name in _NEEDED if not hasattr(paddle._C_ops, name)]
+    missing = [name for name in _NEEDED if not hasattr(C_OPS, name)]
     if missing:
         raise RuntimeError(
             f"compat needs Paddle 3.1 or later: Paddle {paddle.__version__} has no "
@@ -71,17 +72,18 @@ def _release(holders: Collection[object]) -> None:
 
 def _replacements() -> dict[tuple[Any, str], Any]:
     served = {"cpu", "gpu"} if paddle_device() == "cuda" else {"cpu"}
-    kernels = core._get_all_register_op_kernels()
+    kernels = kernel_keys()
     replacements: dict[tuple[Any, str], Any] = {}
     helpers = {name: getattr(router_helpers, name) for name in router_helpers.__all__}
+    helpers["batched_gemm"] = batched_gemm
     for name, ours in (TOKEN_OPS | helpers).items():
-        if builtin := getattr(paddle._C_ops, name, None):
-            # The helpers are plain Paddle, and synchronise, so they only fill in for a kernel.
+        if builtin := getattr(C_OPS, name, None):
+            # The helpers synchronise a GPU, so they serve only where Paddle has no kernel.
             has_kernel = {_kind_of(key) for key in kernels.get(name, [])}
             devices = served - has_kernel if name in helpers else served
-            replacements[paddle._C_ops, name] = _on_devices(devices, ours, builtin)
-    if not hasattr(core, "AsyncLoad") or not paddle.device.cuda.device_count():
-        replacements[core, "AsyncLoad"] = BlockingLoad
+            replacements[C_OPS, name] = _on_devices(devices, ours, builtin)
+    if not hasattr(CORE, "AsyncLoad") or not paddle.device.cuda.device_count():
+        replacements[CORE, "AsyncLoad"] = BlockingLoad
     return replacements
 
 
@@ -92,7 +94,7 @@ def _kind_of(text: str) -> str:
 
 def _device_of(arguments: tuple[Any, ...]) -> str:
     # A cleared tensor has no place, and neither has one of a static graph.
-    places = [t.place for t in arguments if isinstance(t, paddle.Tensor) and t._is_initialized()]
+    places = [t.place for t in arguments if isinstance(t, paddle.Tensor) and holds_data(t)]
     kinds = [_kind_of(str(place)) for place in places] or [paddle.get_device().partition(":")[0]]
     return next((kind.removesuffix("_pinned") for kind in kinds if kind != "cpu"), "cpu")
 

@@ -1,108 +1,127 @@
 """What ``patch_model`` puts in place of the forward of a block's experts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import paddle
-import paddle.nn.functional as F
 from paddle import Tensor
 
-from ..functional import (
-    moe_combine,
-    moe_combine_no_weight,
-    moe_dispatch,
-    moe_experts,
-    moe_grouped_matmul,
-)
+from .._paddle_private import has_hooks, has_other_forward, sublayer
+from ..functional import moe_experts
 from ..functional.glu import GLU
+from ..weights import LowRankUpdate, SideBySide, Weight
+
+# By the type and the extra_repr() of an activation layer.
+_FUSED = {
+    (paddle.nn.Silu, ""): None,  # the default of moe_experts
+    (paddle.nn.ReLU, ""): GLU("relu"),
+    (paddle.nn.GELU, "approximate=False"): GLU("gelu"),
+    (paddle.nn.GELU, "approximate=tanh"): GLU("gelu_tanh"),
+}
 
 
 def stacked_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
+    joined = "gate_up_proj" if hasattr(experts, "gate_up_proj") else "up_gate_proj"  # 1.2, or 1.1
+    gate_up, down = _stacked_weight(experts, joined), _stacked_weight(experts, "down_proj")
+    activation = _gated(experts.act_fn)
     return moe_experts(
-        hidden_states,
-        top_k_index,
-        top_k_weights,
-        experts.gate_up_proj,
-        experts.down_proj,
-        activation=_gated(experts.act_fn),
+        hidden_states, top_k_index, top_k_weights, gate_up, down, activation=activation
     )
 
 
 def listed_forward(experts: Any, x: Tensor, expert_id: Tensor, weights: Tensor) -> Tensor:
-    # Adapters and hooks that were added since would silently be skipped.
+    # Hooks and other changes that were made since would silently be skipped.
     if obstacle := obstacle_in(experts):
         raise RuntimeError(
             f"This block changed after patch_model: {obstacle}. Call compat.unpatch_model(model)."
         )
     first = experts[0]
+    parts = [_listed_weight(experts, name) for name in _projections(first)]
+    gate_up = parts[0] if first.fuse_up_gate else SideBySide(parts[0], parts[1])
     activation = None if first.fuse_swiglu else _gated(first.act_fn)
-    *gate_up, down = [
-        [expert._sub_layers[name].weight for expert in experts] for name in _projections(first)
-    ]
-    if len(gate_up) == 1:
-        return moe_experts(x, expert_id, weights, gate_up[0], down, activation=activation)
-    # Separate gate and up matrices are not joined, which would copy them.
-    inner_weights = weights if activation is None else None
-    rows, index, counts, row_weights = moe_dispatch(x, expert_id, len(experts), inner_weights)
-    hidden = paddle.concat([moe_grouped_matmul(rows, weight, counts) for weight in gate_up], 1)
-    hidden = GLU().weighted(hidden, row_weights) if activation is None else activation(hidden)
-    outputs = moe_grouped_matmul(hidden, down, counts)
-    if activation is None:
-        return moe_combine_no_weight(outputs, index)
-    return moe_combine(outputs, weights, index)
+    return moe_experts(x, expert_id, weights, gate_up, parts[-1], activation=activation)
 
 
 def gpt_oss_forward(
     experts: Any, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor
 ) -> Tensor:
-    """`routing_weights` has a column for every expert, and gate and up are interleaved."""
-
-    def activation(gate_up: Tensor) -> Tensor:
-        gate = paddle.clip(gate_up[:, ::2], max=experts.limit)
-        up = paddle.clip(gate_up[:, 1::2], -experts.limit, experts.limit)
-        return gate * F.sigmoid(experts.alpha * gate) * (up + 1)
-
+    """`routing_weights` has a column for every expert."""
     y = moe_experts(
         hidden_states.reshape([-1, experts.hidden_size]),
         router_indices,
-        paddle.index_sample(routing_weights, router_indices),
+        paddle.index_sample(_widened(routing_weights), router_indices),
         experts.gate_up_proj,
         experts.down_proj,
-        activation=activation,
+        activation=_gpt_oss_glu(experts.alpha, experts.limit),
         gate_up_bias=experts.gate_up_proj_bias,
         down_bias=experts.down_proj_bias,
     )
     return y.reshape([hidden_states.shape[0], -1, experts.hidden_size])
 
 
+def paddleformers_name(cls: type) -> str | None:
+    return cls.__name__ if cls.__module__.startswith("paddleformers.") else None
+
+
 @paddle.jit.not_to_static  # its loops over layers cannot be translated
 def obstacle_in(experts: Any) -> str | None:
     """Why listed experts are more than their weights, if they are. Cheap enough for every call."""
-    names = _projections(experts[0])
+    adapters = {name: _adapter(sublayer(experts[0], name)) for name in _projections(experts[0])}
     for index, expert in enumerate(experts):
-        if expert._forward_pre_hooks or expert._forward_post_hooks:
+        if has_hooks(expert):
             return f"expert {index} has forward hooks"
-        if _has_other_forward(expert):
+        if has_other_forward(expert):
             return f"the forward of expert {index} has been replaced"
-        for name in names:
-            linear = expert._sub_layers[name]
-            if type(linear) is not paddle.nn.Linear:
-                return f"{name} of expert {index} is a {type(linear).__name__}, not a plain Linear"
-            if linear._forward_pre_hooks or linear._forward_post_hooks:
-                return f"{name} of expert {index} has forward hooks"
-            if _has_other_forward(linear):
-                return f"the forward of {name} of expert {index} has been replaced"
-            # In training, Qwen adds an idle expert's output for a row of zeros to the first token.
-            if linear._parameters.get("bias") is not None:
-                return f"{name} of expert {index} has a bias"
+        for name, adapter in adapters.items():
+            if obstacle := _obstacle_in_linear(sublayer(expert, name), adapter):
+                return f"{name} of expert {index} {obstacle}"
     return None
 
 
-def _has_other_forward(layer: Any) -> bool:
-    """to_static also sets a forward on the layer: its translation of the layer's own."""
-    return "forward" in vars(layer) and "forward" not in layer._original_funcs
+def _obstacle_in_linear(linear: Any, adapter_of_first: Any) -> str | None:
+    kind = type(linear)
+    if kind is not paddle.nn.Linear and paddleformers_name(kind) != "LoRALinear":
+        return f"is a {kind.__name__}, not a plain Linear"
+    if has_hooks(linear):
+        return "has forward hooks"
+    if has_other_forward(linear):
+        return "has a replaced forward"
+    # In training, Qwen adds an idle expert's output for a row of zeros to the first token.
+    if linear.bias is not None:
+        return "has a bias"
+    adapter = _adapter(linear)
+    if adapter != adapter_of_first:
+        return "differs in its LoRA adapter from that of expert 0"
+    if adapter and isinstance(linear.lora_dropout, paddle.nn.Layer):
+        return "has a LoRA adapter with dropout"
+    return None
+
+
+def _adapter(layer: Any) -> tuple[int, float] | None:
+    """The rank and the scale of the layer's LoRA, unless it has none, or that is merged or off."""
+    if paddleformers_name(type(layer)) not in ("LoRALinear", "LoRAMoeExperts"):
+        return None
+    return None if layer.merged or layer.disable_lora else (layer.r, layer.scaling)
+
+
+def _stacked_weight(experts: Any, name: str) -> Weight:
+    weight = getattr(experts, name)
+    if not _adapter(experts):
+        return weight
+    a, b = getattr(experts, f"{name}_lora_A"), getattr(experts, f"{name}_lora_B")
+    return LowRankUpdate(weight, a, b, experts.scaling)
+
+
+def _listed_weight(experts: Any, name: str) -> Weight:
+    linears = [sublayer(expert, name) for expert in experts]
+    weight = [linear.weight for linear in linears]
+    if not _adapter(linears[0]):
+        return weight
+    a, b = [linear.lora_A for linear in linears], [linear.lora_B for linear in linears]
+    return LowRankUpdate(weight, a, b, linears[0].scaling)
 
 
 def _projections(expert: Any) -> list[str]:
@@ -110,13 +129,24 @@ def _projections(expert: Any) -> list[str]:
     return [*gate_up, "down_proj"]
 
 
+@functools.cache
+def _gpt_oss_glu(alpha: float, limit: float) -> GLU:
+    return GLU(alpha=alpha, limit=limit, up_shift=1, interleaved=True)
+
+
 def _gated(act_fn: Any) -> Callable[[Tensor], Tensor] | None:
-    """The `activation` of moe_experts, whose default is the fused form for SiLU."""
-    if type(act_fn) is paddle.nn.Silu:
-        return None
+    """The `activation` of moe_experts."""
+    key = type(act_fn), act_fn.extra_repr()
+    if key in _FUSED:
+        return _FUSED[key]
 
     def activation(gate_up: Tensor) -> Tensor:
-        gate, up = paddle.chunk(gate_up, 2, axis=-1)
-        return act_fn(gate) * up
+        gate, up = paddle.chunk(_widened(gate_up), 2, axis=-1)
+        return (act_fn(gate) * up).astype(gate_up.dtype)
 
     return activation
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """CPU Paddle has few kernels for 16-bit floats."""
+    return tensor.astype("float32") if tensor.dtype in (paddle.float16, paddle.bfloat16) else tensor

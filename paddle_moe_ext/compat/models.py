@@ -5,7 +5,7 @@ replaced, so the router and the shared expert stay the model's own code. Classes
 name: paddleformers is never imported.
 """
 
-import types
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import paddle
 
 from . import model_experts
+from .model_experts import paddleformers_name
 
 _SERVED = {
     "Qwen2MoeSparseMoeBlock",  # Qwen3-Next's too
@@ -22,7 +23,13 @@ _SERVED = {
     "GptOssMLP",
 }
 _EXPERT_PARALLEL = {"DeepseekV3MoEFlexToken", "Glm4MoeFlexMoE", "ModularMoELayer"}
-_STACKED = {"Qwen2MoeExperts", "Qwen3MoeExperts", "DeepseekV3NaiveMoe", "GLm4MoeNaiveMoe"}
+_STACKED = {
+    "Qwen2MoeExperts",
+    "Qwen3MoeExperts",
+    "DeepseekV3NaiveMoe",
+    "GLm4MoeNaiveMoe",
+    "LoRAMoeExperts",
+}
 
 # On a patched block: the values that its attributes had before.
 _ORIGINALS = "_moe_ext_originals"
@@ -42,7 +49,7 @@ def patch_model(model: paddle.nn.Layer) -> list[str]:
     blocks = [
         (name, layer)
         for name, layer in _layers(model)
-        if any(_paddleformers_name(base) in known for base in type(layer).__mro__)
+        if any(paddleformers_name(base) in known for base in type(layer).__mro__)
     ]
     if not blocks:
         raise ValueError(
@@ -50,13 +57,13 @@ def patch_model(model: paddle.nn.Layer) -> list[str]:
             f"paddleformers' {', '.join(sorted(_SERVED))}. ERNIE needs compat.enable() instead."
         )
     for name, block in blocks:
-        if _ORIGINALS in vars(block):
+        if _is_patched(block):
             continue
         if obstacle := _obstacle(block):
             warnings.warn(f"patch_model left {name or 'the block'} alone: {obstacle}", stacklevel=2)
         else:
             _patch(block)
-    return [name for name, block in blocks if _ORIGINALS in vars(block)]
+    return [name for name, block in blocks if _is_patched(block)]
 
 
 def unpatch_model(model: paddle.nn.Layer) -> list[str]:
@@ -74,28 +81,27 @@ def _layers(model: Any) -> list[tuple[str, paddle.nn.Layer]]:
     return list(model.named_sublayers(include_self=True))
 
 
-def _paddleformers_name(cls: type) -> str | None:
-    return cls.__name__ if cls.__module__.startswith("paddleformers.") else None
+def _is_patched(block: paddle.nn.Layer) -> bool:
+    """No longer so if its experts were swapped since, as LoRAModel does with stacked ones."""
+    return _ORIGINALS in vars(block) and "forward" in vars(block.experts)
 
 
 def _patch(block: paddle.nn.Layer) -> None:
     experts, originals = block.experts, {}
-    forward: Callable[..., paddle.Tensor]
+    forward: Callable[..., paddle.Tensor] = model_experts.stacked_forward
     if isinstance(experts, paddle.nn.LayerList):
         forward = model_experts.listed_forward
         originals["fd_fallback"] = block.fd_fallback
         block.fd_fallback = True  # makes the block call its experts as one layer
-    elif _paddleformers_name(type(experts)) in _STACKED:
-        forward = model_experts.stacked_forward
-    else:
+    elif paddleformers_name(type(block)) == "GptOssMLP":
         forward = model_experts.gpt_oss_forward
-    experts.forward = types.MethodType(forward, experts)
-    vars(block)[_ORIGINALS] = originals
+    experts.forward = functools.partial(forward, experts)  # a bound method could not be unpickled
+    vars(block).setdefault(_ORIGINALS, originals)
 
 
 def _obstacle(block: paddle.nn.Layer) -> str | None:
     """Why the block cannot be served exactly, if it cannot."""
-    kind = _paddleformers_name(type(block))
+    kind = paddleformers_name(type(block))
     if kind in _EXPERT_PARALLEL:
         return "it uses expert parallelism"
     if kind not in _SERVED:
@@ -109,8 +115,12 @@ def _obstacle(block: paddle.nn.Layer) -> str | None:
     if "forward" in vars(experts):
         return "the forward of its experts has been replaced already"
     if isinstance(experts, paddle.nn.LayerList):
+        if not hasattr(block, "fd_fallback"):
+            return "its loop over experts can be replaced only from paddleformers 1.1 on"
         return _listed_obstacle(experts)
-    if _paddleformers_name(type(experts)) not in {*_STACKED, "GptOssExperts"}:
+    if paddleformers_name(type(experts)) not in (
+        {"GptOssExperts"} if kind == "GptOssMLP" else _STACKED
+    ):
         return f"its experts are a {type(experts).__name__}, not plain weights"
     return None
 
@@ -121,7 +131,7 @@ def _activation(expert: paddle.nn.Layer) -> tuple[bool, str]:
 
 def _listed_obstacle(experts: paddle.nn.LayerList) -> str | None:
     for index, expert in enumerate(experts):
-        if _paddleformers_name(type(expert)) not in {"MLP", "Qwen2MoeMLP", "Qwen3MoeMLP"}:
+        if paddleformers_name(type(expert)) not in {"MLP", "Qwen2MoeMLP", "Qwen3MoeMLP"}:
             return f"expert {index} is a {type(expert).__name__}, not paddleformers' plain MLP"
         if expert.act_fn.parameters():
             return f"the activation of expert {index} has parameters of its own"

@@ -124,9 +124,12 @@ def _partial_dispatch_grad(
 
 
 def _permute(*arguments: Any) -> tuple[Tensor, ...]:
-    """Always five outputs, whatever the tenth argument asks for."""
+    """Paddle 3.3.1 passes return_expert_indices, and takes five outputs whatever it says.
+
+    Earlier versions pass fewer arguments, and take four.
+    """
     given = _PERMUTE_SIGNATURE.bind(*arguments).arguments
-    given["return_expert_indices"] = True
+    given["return_expert_indices"] = "return_expert_indices" in given
     return functional.moe_permute(**given)
 
 

@@ -1,6 +1,7 @@
 """paddleformers' own models, patched against unpatched."""
 
 import copy
+import pickle
 import warnings
 
 import numpy as np
@@ -33,12 +34,10 @@ each_model = pytest.mark.parametrize(
 @pytest.fixture
 def calls(monkeypatch):
     """Records each time that a block reaches the operators."""
-    seen = []
-    for name in ("moe_experts", "moe_dispatch"):
-        real = getattr(model_experts, name)
-        monkeypatch.setattr(
-            model_experts, name, lambda *a, real=real, **k: seen.append(a) or real(*a, **k)
-        )
+    seen, real = [], model_experts.moe_experts
+    monkeypatch.setattr(
+        model_experts, "moe_experts", lambda *a, **k: seen.append(a) or real(*a, **k)
+    )
     return seen
 
 
@@ -108,6 +107,9 @@ def test_gpt_oss_decodes_one_token_as_before():
     [
         ("qwen3_moe", {"hidden_act": "gelu"}),
         ("qwen3_moe", {"hidden_act": "gelu", "fd_fallback": True}),
+        ("qwen3_moe", {"hidden_act": "gelu_tanh"}),
+        ("qwen3_moe", {"hidden_act": "relu"}),
+        ("qwen3_moe", {"hidden_act": "sigmoid"}),
         ("deepseek_v3", {"hidden_act": "gelu"}),
         ("deepseek_v3", {"hidden_act": "gelu", "fuse_swiglu": True}),
         ("glm4_moe", {"hidden_act": "gelu", "fuse_swiglu": True}),
@@ -153,30 +155,119 @@ def test_only_the_forward_changes_and_unpatching_restores_it(name, stacked, call
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-def test_a_copy_of_a_patched_block_uses_its_own_weights(stacked):
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda block: pickle.loads(pickle.dumps(block))])
+def test_a_copy_of_a_patched_block_uses_its_own_weights(stacked, clone, calls):
     block = make_model("qwen3_moe", fd_fallback=stacked).model.layers[0].mlp
     assert compat.patch_model(block) == [""]
-    duplicate = copy.deepcopy(block)
+    duplicate, x = clone(block), paddle.randn([1, 3, 16])
+    assert duplicate(x)[0].tolist() == block(x)[0].tolist() and len(calls) == 2
     for parameter in duplicate.experts.parameters():
         parameter.set_value(paddle.zeros_like(parameter))
-    x = paddle.randn([1, 3, 16])
     assert block(x)[0].numpy().all() and not duplicate(x)[0].numpy().any()
 
 
-def test_a_patched_list_of_experts_becomes_a_full_graph():
-    block = make_model("glm4_moe").model.layers[0].mlp
+@pytest.mark.parametrize(
+    ("name", "full_graph"), [("glm4_moe", True), ("gpt_oss", True), ("gpt_oss", False)]
+)
+def test_a_patched_block_becomes_a_graph(name, full_graph):
+    block = make_model(name, hidden_act="gelu").model.layers[0].mlp
     x = paddle.randn([2, 3, 16])
-    expected = {"y": block(x).numpy()}
+    expected = {"y": block(x)[0].numpy()}
     compat.patch_model(block)
-    assert_close({"y": paddle.jit.to_static(block, full_graph=True)(x).numpy()}, expected)
+    assert_close({"y": paddle.jit.to_static(block, full_graph=full_graph)(x)[0].numpy()}, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"), [("gpt_oss", "silu"), ("glm4_moe", "gelu"), ("glm4_moe", "tanh")]
+)
+def test_experts_in_bfloat16(name, activation):
+    block = make_model(name, hidden_act=activation).model.layers[0].mlp
+    compat.patch_model(block)
+    ids = paddle.to_tensor([[0, 5], [5, 9], [2, 1]])
+    x, weights = paddle.randn([3, 16]), paddle.rand([3, EXPERTS if name == "gpt_oss" else 2])
+    expected = block.experts(x, ids, weights).numpy()
+    block.experts.to(dtype="bfloat16")
+    y = block.experts(x.astype("bfloat16"), ids, weights.astype("bfloat16"))
+    assert y.dtype == paddle.bfloat16
+    assert np.abs(y.astype("float32").numpy() - expected).max() < 2**-5 * np.abs(expected).max()
+
+
+def test_the_stacked_weight_under_its_name_in_paddleformers_1_1():
+    block = make_model("qwen3_moe", fd_fallback=True).model.layers[0].mlp
+    x = paddle.randn([2, 3, 16])
+    expected = {"y": block(x)[0].numpy()}
+    block.experts.up_gate_proj = block.experts.gate_up_proj
+    del block.experts.gate_up_proj
+    compat.patch_model(block)
+    assert_close({"y": block(x)[0].numpy()}, expected)
+
+
+def adapt(block, **options):
+    """Gives the experts paddleformers' LoRA, with random factors. Returns the adapted layers."""
+    lora, options = load("peft.lora.lora_layers"), {"r": 2, "lora_alpha": 3, **options}
+    if isinstance(block.experts, paddle.nn.LayerList):
+        for expert in block.experts:
+            for name, old in list(expert.named_children()):
+                if isinstance(old, paddle.nn.Linear):
+                    new = lora.LoRALinear(*old.weight.shape, bias_attr=False, **options)
+                    new.weight.set_value(old.weight)
+                    setattr(expert, name, new)
+    else:
+        block.experts = lora.LoRAMoeExperts(block.experts, **options)
+    for name, parameter in block.named_parameters():
+        if "lora" in name:
+            parameter.set_value(paddle.randn(parameter.shape) * 0.5)
+    return [layer for layer in block.sublayers() if hasattr(layer, "merged")]
+
+
+@pytest.mark.parametrize(
+    ("name", "stacked"), [("qwen3_moe", False), ("qwen3_moe", True), ("deepseek_v3", False)]
+)
+def test_lora_is_served_and_can_be_merged_or_disabled(name, stacked, calls):
+    model = make_model(name, fd_fallback=stacked)
+    plain = {"loss": run(model).loss.numpy()}
+    adapted = adapt(model.model.layers[0].mlp)
+    expected = training_step(model)
+    assert any(value.any() for key, value in expected.items() if "lora_A" in key)
+    assert compat.patch_model(model) == BLOCKS
+    assert_close(training_step(model), expected)
+    assert len(calls) == LAYERS
+
+    for layer in adapted:
+        layer.disable_lora = True
+    assert_close({"loss": run(model).loss.numpy()}, plain)
+    for layer in adapted:
+        layer.disable_lora = False
+        layer.merge()
+    assert_close({"loss": run(model).loss.numpy()}, {"loss": expected["loss"]})
+
+
+def test_stacked_experts_that_were_swapped_are_patched_again(calls):
+    block = make_model("qwen3_moe", fd_fallback=True).model.layers[0].mlp
+    compat.patch_model(block)
+    adapt(block)
+    assert compat.patch_model(block) == [""]
+    block(paddle.randn([1, 3, 16]))
+    assert len(calls) == 1
 
 
 def add_lora(block):
-    block.experts[3].down_proj = load("peft.lora.lora_layers").LoRALinear(8, 16, r=2)
+    block.experts[3].down_proj = load("peft.lora.lora_layers").LoRALinear(
+        8, 16, r=2, bias_attr=False
+    )
 
 
-def add_stacked_lora(block):
-    block.experts = load("peft.lora.lora_layers").LoRAMoeExperts(block.experts, r=2)
+def add_lora_with_dropout(block):
+    adapt(block, lora_dropout=0.5)
+
+
+def lack_fd_fallback(block):
+    """As in paddleformers 1.0."""
+    del block.fd_fallback
+
+
+def wrap_linear(block):
+    block.experts[3].down_proj = paddle.nn.Sequential(block.experts[3].down_proj)
 
 
 def add_hook(block):
@@ -219,11 +310,13 @@ def flex_token(block):
 @pytest.mark.parametrize(
     ("change", "stacked", "reason"),
     [
-        (add_lora, False, "down_proj of expert 3 is a LoRALinear"),
-        (add_stacked_lora, True, "its experts are a LoRAMoeExperts"),
+        (add_lora, False, "down_proj of expert 3 differs in its LoRA adapter"),
+        (add_lora_with_dropout, False, "up_gate_proj of expert 0 has a LoRA adapter with dropout"),
+        (lack_fd_fallback, False, "its loop over experts can be replaced only from"),
+        (wrap_linear, False, "down_proj of expert 3 is a Sequential"),
         (add_hook, False, "up_gate_proj of expert 1 has forward hooks"),
         (replace_expert_forward, False, "the forward of expert 1 has been replaced"),
-        (replace_linear_forward, False, "the forward of up_gate_proj of expert 1 has been"),
+        (replace_linear_forward, False, "up_gate_proj of expert 1 has a replaced forward"),
         (mix_activations, False, "expert 2 has another activation"),
         (add_bias, False, "down_proj of expert 2 has a bias"),
         (split_tensors, False, "it uses tensor parallelism"),
@@ -238,7 +331,9 @@ def test_a_block_that_cannot_be_served_is_left_alone(change, stacked, reason):
     change(block)
     with pytest.warns(UserWarning, match=f"left {BLOCKS[0]} alone: {reason}"):
         assert compat.patch_model(model) == BLOCKS[1:]
-    assert block.fd_fallback == stacked and "forward" not in vars(block.experts)
+    assert vars(block).get("fd_fallback", stacked) == stacked and "forward" not in vars(
+        block.experts
+    )
 
 
 def test_an_adapter_that_comes_after_the_patch_is_not_skipped():
@@ -247,7 +342,7 @@ def test_an_adapter_that_comes_after_the_patch_is_not_skipped():
         warnings.simplefilter("error")
         compat.patch_model(model)
     add_lora(model.model.layers[1].mlp)
-    with pytest.raises(RuntimeError, match=r"LoRALinear.*unpatch_model"):
+    with pytest.raises(RuntimeError, match=r"LoRA adapter.*unpatch_model"):
         run(model)
 
 

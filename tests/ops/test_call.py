@@ -1,11 +1,12 @@
 """The common call path, apart from any one operator."""
 
+import numpy as np
 import paddle
 import pytest
 
 import paddle_moe_ext as ext
 from paddle_moe_ext._call import call, needs_graph
-from support.runners import static_program
+from support.runners import needs_paddle_3, static_program
 
 
 def test_what_needs_a_graph():
@@ -26,6 +27,36 @@ def test_a_traced_function_needs_a_graph(full_graph):
 
     traced = paddle.jit.to_static(function, full_graph=full_graph)
     assert traced(paddle.zeros([1])).tolist() == [1]
+
+
+def test_auto_cast_is_noticed():
+    """auto_cast does nothing on a CPU, so the tracer is set as it would be on a GPU."""
+    tracer, levels = paddle.base.framework._dygraph_tracer(), paddle.base.core.AmpLevel
+    try:
+        tracer._amp_dtype = "bfloat16"
+        assert not needs_graph()
+        tracer._amp_level = levels.O1
+        assert needs_graph()
+    finally:
+        tracer._amp_dtype, tracer._amp_level = "float32", levels.O0
+
+
+@pytest.mark.parametrize("counts", [range(1, 3), (1, 2), np.array([1, 2]), [np.int32(1), 2]])
+def test_a_list_of_ints_in_any_form(counts):
+    x, ids = paddle.to_tensor([[1.0], [2.0]]), paddle.to_tensor([[1, 0], [-1, 1]])
+    rows = ext.moe_permute(x, None, ids, paddle.ones([2, 2]), 2, counts, 1)[0]
+    assert rows.tolist() == [[1], [1], [2]]
+
+
+@needs_paddle_3
+@pytest.mark.parametrize(
+    "counts", [lambda: [1, 2], lambda: np.array([1, 2]), lambda: list(paddle.to_tensor([1, 2]))]
+)
+def test_to_static_of_a_lambda(counts):
+    """With full_graph=True, Paddle takes no lambda at all."""
+    x, ids = paddle.to_tensor([[1.0], [2.0]]), paddle.to_tensor([[1, 0], [-1, 1]])
+    traced = paddle.jit.to_static(lambda p, n: ext.moe_permute(x, None, ids, p, 2, n, 1))
+    assert traced(paddle.ones([2, 2]), counts())[0].tolist() == [[1], [1], [2]]
 
 
 def test_unknown_names_are_refused():

@@ -111,6 +111,27 @@ def test_raw_permute_always_gives_five_outputs(case):
     forward(case, raw)
 
 
+@pytest.mark.parametrize("do_gather", [(), (True,)], ids=["3.1", "3.2 and 3.3.0"])
+def test_raw_permute_gives_four_outputs_to_earlier_paddles(do_gather):
+    x, ids = paddle.to_tensor([[1.0], [2.0]]), paddle.to_tensor([[1], [0]], "int32")
+    rows, _, _, _ = paddle._C_ops.moe_permute(x, None, ids, x, 2, [1, 1], 1, *do_gather)
+    assert rows.numpy().tolist() == [[2], [1]]
+
+
+@pytest.mark.skipif(not hasattr(builtin, "batched_gemm"), reason="needs Paddle 3.3")
+def test_batched_gemm_and_its_two_gradients():
+    rng, sizes = np.random.default_rng(0), [2, 0, 3]
+    x, w, dy = (rng.integers(-4, 5, s).astype(np.float32) for s in [(5, 4), (3, 4, 6), (5, 6)])
+    owner = np.eye(3, dtype=np.float32).repeat(sizes, axis=0)
+    for operands, flags, formula in [
+        ((x, w), (False, False), "ne,nk,ekm->nm"),
+        ((dy, w), (False, True), "ne,nm,ekm->nk"),
+        ((x, dy), (True, False), "ne,nk,nm->ekm"),
+    ]:
+        result = builtin.batched_gemm(*map(to_tensor, operands), sizes, *flags)
+        np.testing.assert_array_equal(result.numpy(), np.einsum(formula, owner, *operands))
+
+
 @pytest.mark.parametrize("cleared", [False, True])
 def test_raw_combine_no_weight_gradient_needs_only_the_shape_of_x(cleared):
     x, index = paddle.ones([5, 1]), paddle.to_tensor([[0, 1, 2, 3]])
