@@ -120,7 +120,7 @@ def _block(
     else:
         hidden = _weigh(activation(hidden), row_weights)
     outputs = multiply(down, hidden, counts, None, "down")
-    if down_bias is not None:
+    if plain.given(down_bias):
         addend = _plus_bias(addend, down_bias, expert_id, weights, experts, outputs)
     return _combine(outputs, index, outer_weights, addend, x)
 

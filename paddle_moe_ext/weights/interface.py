@@ -13,7 +13,11 @@ PerExpert: TypeAlias = Tensor | Sequence[Tensor] | paddle.nn.ParameterList
 
 
 class ExpertWeight:
-    """A matrix for each expert, held in some other way than as plain tensors."""
+    """A matrix for each expert, held in some other way than as plain tensors.
+
+    Inside a method, to_static takes the method's name for the method itself. So call this module's
+    functions of the same names as ``interface.multiply`` and so on.
+    """
 
     shape: list[int]  # [E, K, M]
 

@@ -7,8 +7,8 @@ from paddle import Tensor
 
 from .. import _arguments
 from .._call import call, graph_op
-from . import plain
-from .interface import ExpertWeight, PerExpert, Weight, expand, multiply, shape_of
+from . import interface, plain
+from .interface import ExpertWeight, PerExpert, Weight, shape_of
 
 
 class LowRankUpdate(ExpertWeight):
@@ -19,23 +19,25 @@ class LowRankUpdate(ExpertWeight):
         self.shape = shape_of(base, "base")
 
     def multiply(self, rows: Tensor, counts: Tensor, bias: PerExpert | None, role: str) -> Tensor:
-        y = multiply(self.base, rows, counts, bias, role)
+        y = interface.multiply(self.base, rows, counts, bias, role)
         return _updated(
             y, rows, counts, plain.unwrapped(self.a), plain.unwrapped(self.b), self.scale
         )
 
     def expand(self, dtype: Any) -> Tensor:
         wide = "float64" if "float64" in str(dtype) else "float32"
-        update = paddle.bmm(expand(self.a, wide), expand(self.b, wide) * self.scale)
-        return (expand(self.base, wide) + update).astype(dtype)
+        update = paddle.bmm(
+            interface.expand(self.a, wide), interface.expand(self.b, wide) * self.scale
+        )
+        return (interface.expand(self.base, wide) + update).astype(dtype)
 
 
 @graph_op
 def _updated(y: Tensor, rows: Tensor, counts: Tensor, a: Any, b: Any, scale: float) -> Tensor:
     # CPU Paddle can neither scale nor add 16-bit floats: b is scaled wide, and a combine adds.
     wide = "float64" if _arguments.dtype_name(y) == "float64" else "float32"
-    a, b = expand(a, y.dtype), (expand(b, wide) * scale).astype(y.dtype)
-    update = multiply(b, multiply(a, rows, counts), counts)
+    a, b = interface.expand(a, y.dtype), (interface.expand(b, wide) * scale).astype(y.dtype)
+    update = interface.multiply(b, interface.multiply(a, rows, counts), counts)
     slots = {"scatter_index": plain.own_rows(y), "epsilon": 0.0}
     return call("moe_combine_no_weight", x=update, addend=y, **slots)[0]
 
@@ -114,7 +116,7 @@ class _FrozenList(ExpertWeight, paddle.nn.Layer):
         return [getattr(self, str(expert)) for expert in range(self.shape[0])]
 
     def multiply(self, rows: Tensor, counts: Tensor, bias: PerExpert | None, role: str) -> Tensor:
-        return multiply(self._matrices(), rows, counts, bias, role)
+        return interface.multiply(self._matrices(), rows, counts, bias, role)
 
     def expand(self, dtype: Any) -> Tensor:
-        return expand(self._matrices(), dtype)
+        return interface.expand(self._matrices(), dtype)

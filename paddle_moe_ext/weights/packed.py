@@ -8,7 +8,7 @@ from paddle.base.data_feeder import convert_dtype
 from .. import _arguments
 from .._call import autocast, call, graph_op
 from .interface import ExpertWeight, PerExpert
-from .plain import call_as, int64_counts, stacked
+from .plain import call_as, given, int64_counts, stacked
 
 _NAMES = "words", "scale_bits", "zero_points"
 
@@ -29,7 +29,7 @@ class PackedWeight(ExpertWeight):
 
     def stored(self) -> tuple[list[Tensor], str]:
         tensors, zero_points = [self.words, self.scale_bits], self.zero_points
-        return tensors if zero_points is None else [*tensors, zero_points], self.format
+        return [*tensors, zero_points] if given(zero_points) else tensors, self.format
 
 
 @graph_op

@@ -9,6 +9,11 @@ from .. import _arguments
 from .._call import autocast, call, graph_op
 
 
+def given(value: Any) -> bool:
+    """In traced code, SOT breaks its graph at ``if tensor is not None``, but not at this."""
+    return value is not None
+
+
 def unwrapped(value: Any) -> Any:
     return list(value) if isinstance(value, paddle.nn.ParameterList) else value
 

@@ -5,8 +5,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from . import plain
-from .interface import ExpertWeight, PerExpert, Weight, expand, multiply, shape_of
+from . import interface, plain
+from .interface import ExpertWeight, PerExpert, Weight, shape_of
 
 
 class SideBySide(ExpertWeight):
@@ -20,14 +20,18 @@ class SideBySide(ExpertWeight):
 
     def multiply(self, rows: Tensor, counts: Tensor, bias: PerExpert | None, role: str) -> Tensor:
         gate_bias = up_bias = None
-        if bias is not None:
+        if plain.given(bias):
             columns = shape_of(self.gate, "gate")[-1]
             gate_bias, up_bias = plain.stacked(bias, "bias").split([columns, -1], axis=1)
-        gate = multiply(self.gate, rows, counts, gate_bias, role)
-        return paddle.concat([gate, multiply(self.up, rows, counts, up_bias, role)], axis=1)
+        gate = interface.multiply(self.gate, rows, counts, gate_bias, role)
+        return paddle.concat(
+            [gate, interface.multiply(self.up, rows, counts, up_bias, role)], axis=1
+        )
 
     def expand(self, dtype: Any) -> Tensor:
-        return paddle.concat([expand(self.gate, dtype), expand(self.up, dtype)], axis=2)
+        return paddle.concat(
+            [interface.expand(self.gate, dtype), interface.expand(self.up, dtype)], axis=2
+        )
 
 
 class SideBySideLayer(SideBySide, paddle.nn.Layer):

@@ -100,16 +100,18 @@ class Block(paddle.nn.Layer):
 
     def forward(self, x):
         weights, expert_id = paddle.topk(x[:, :3], 2)
-        return moe_experts(x, expert_id, weights, self.gate_up, self.down)
+        return moe_experts(x, expert_id, weights, self.gate_up, self.down, gate_up_bias=x[:3, :8])
 
 
-@pytest.mark.parametrize("kind", ["list", "quantized"])
+@pytest.mark.parametrize("kind", ["list", "side by side"])
 def test_a_block_is_traced_and_exported(kind, tmp_path):
     block, x = Block(kind), paddle.randn([7, 16])
     expected = block(x).numpy()
     paddle.jit.save(block, str(tmp_path / "block"), [InputSpec([None, 16], "float32", "x")])
     (served,) = runners.predict(str(tmp_path / "block"), {"x": x.numpy()})
+    runners.OpcodeExecutorCache().clear()
     traced = paddle.jit.to_static(block, full_graph=False)(x)
+    assert runners.OpcodeExecutorCache().translate_count == 1 or not runners.PADDLE_3
     for actual in served, traced.numpy():
         np.testing.assert_allclose(actual, expected, 1e-5, 1e-5)
 

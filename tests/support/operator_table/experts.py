@@ -2,6 +2,7 @@ import numpy as np
 import paddle
 
 import paddle_moe_ext as ext
+from paddle_moe_ext._call import graph_op
 from paddle_moe_ext.weights import LowRankUpdate
 from support.operator_table import Row, quarters, selector
 
@@ -36,6 +37,11 @@ def experts(x, expert_id, weights, gate_up, down, addend=None, biases=None, acti
 def with_known_experts(gate_up):
     """The suite makes sizes dynamic, but moe_experts must know how many experts there are."""
     return gate_up.reshape([3, 4, 6])
+
+
+@graph_op  # a model makes its LoRAExperts before it is traced
+def updated_ones(rows, a, b, counts):
+    return ext.moe_grouped_matmul(rows, LowRankUpdate(paddle.ones([3, 4, 6]), a, b, 0.5), counts)
 
 
 def halved(hidden):
@@ -86,9 +92,7 @@ ROWS = [
             "b": quarters(2, 3, 2, 6),
             "counts": COUNTS,
         },
-        lambda rows, a, b, counts: ext.moe_grouped_matmul(
-            rows, LowRankUpdate(paddle.ones([3, 4, 6]), a, b, 0.5), counts
-        ),
+        updated_ones,
         lambda rows, a, b, counts: grouped_matmul(rows, 1 + a @ b / 2, counts),
         frees={"rows": ["a"]},
         second_order=False,
