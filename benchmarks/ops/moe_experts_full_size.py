@@ -1,6 +1,6 @@
 """The expert block of Qwen3-30B-A3B with all of its experts, for the two GPU commands.
 
-`gpu` has no Paddle, and calls our kernels directly. Decoding is the package's own sequence of them. In
+`gpu` has no Paddle, and calls our kernels directly. Decoding is the package's sequence of them. In
 training, the package multiplies in a C++ loop over Paddle's matmul. A Python loop over PyTorch's
 matmul stands in for it, with the same synchronisations and copies, and more time on the host.
 """

@@ -41,9 +41,6 @@ class Draw:
     def weights(self, *shape: int) -> np.ndarray:
         return self.rng.random(shape, np.float32)
 
-    def matrices(self, *shape: int, dtype: str = "") -> np.ndarray:
-        return self.floats(*shape, scale=shape[1] ** -0.5, dtype=dtype)
-
     def index(self, tokens: int, k: int, rows: int) -> np.ndarray:
         """With repeats and with dead slots. It serves as expert ids too."""
         return self.rng.integers(-1, rows, (tokens, k), np.int32)

@@ -13,7 +13,8 @@ import paddle_moe_ext as ext
 
 from .._library import PADDLE_3
 from .comparison import TOLERANCE, Draw, Machine, compare, expect, put
-from .operators import DECODING, TRAINING, WIDTH, K, block_inputs, combine_inputs
+from .experts import DECODING, TRAINING, H, K, block_inputs
+from .tokens import combine_inputs
 
 DOUBLINGS = 12
 
@@ -142,7 +143,7 @@ def predictor(machine: Machine) -> None:
     if machine.device == "gpu":
         streams.append(paddle.device.cuda.Stream(paddle.CUDAPlace(0)))
     with tempfile.TemporaryDirectory() as folder:
-        specs = [spec([None, WIDTH]), spec([None, K], "int32"), spec([None, K])]
+        specs = [spec([None, H]), spec([None, K], "int32"), spec([None, K])]
         paddle.jit.save(block, f"{folder}/block", specs)
         for stream in streams:
             served = _predictor(f"{folder}/block", machine.device, stream)

@@ -21,6 +21,11 @@ needs_two_paths = pytest.mark.skipif(
 )
 
 
+def code_of(public):
+    functions = vars(public).values() if inspect.isclass(public) else [public]
+    return [inspect.unwrap(f).__code__ for f in functions if inspect.isfunction(f)]
+
+
 def test_every_public_operator_is_called():
     called = set()
     sys.setprofile(lambda frame, *_: called.add(frame.f_code))
@@ -29,12 +34,8 @@ def test_every_public_operator_is_called():
             case.results("cpu", case.dtypes[0])
     finally:
         sys.setprofile(None)
-    public = {name: getattr(ext, name) for name in ext.__all__ if not hasattr(settings, name)}
-    codes = {
-        name: inspect.unwrap(v.__init__ if inspect.isclass(v) else v).__code__
-        for name, v in public.items()
-    }
-    missing = [name for name, code in codes.items() if code not in called]
+    public = [name for name in ext.__all__ if not hasattr(settings, name)]
+    missing = [name for name in public if called.isdisjoint(code_of(getattr(ext, name)))]
     assert missing == ([] if PADDLE_3 else ["moe_gate_dispatch_and_quant"])
 
 
