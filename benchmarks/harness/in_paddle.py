@@ -4,7 +4,7 @@ import zlib  # noqa: F401 - before Paddle, as docs/install.md explains
 
 import paddle
 
-from harness.case import HOT_LOOP, Contestant
+from harness.case import DECODING, HOT_LOOP, Contestant
 from paddle_moe_ext.install_check import gradients
 
 
@@ -15,13 +15,13 @@ def fetch(tensor, columns):
 def contestant(case, function, *arrays, trainable=1, exact=False):
     """`function` takes the arrays as tensors and returns y, whose gradient is `case.dy`.
 
-    Backward computes the gradients of the first `trainable` arrays.
+    Backward computes the gradients of the first `trainable` arrays. Decoding records no graph.
     """
     tensors = [None if array is None else paddle.to_tensor(array) for array in arrays]
     made = Contestant(lambda: function(*tensors), None, case, fetch, exact)
     if case.workload.model == HOT_LOOP:
         return made.in_hot_loop()
-    if trainable:
+    if trainable and case.workload.model != DECODING:
         for tensor in tensors[:trainable]:
             tensor.stop_gradient = False
         dy = paddle.to_tensor(case.dy)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from harness.case import HOT_LOOP, Contestant
+from harness.case import DECODING, HOT_LOOP, Contestant
 
 
 def to_torch(array, device):
@@ -29,7 +29,7 @@ def contestant(case, device, function, *arrays, trainable=1):
     made = Contestant(lambda: function(*tensors), None, case, fetch)
     if case.workload.model == HOT_LOOP:
         return made.in_hot_loop()
-    if trainable:
+    if trainable and case.workload.model != DECODING:
         leaves, dy = [t.requires_grad_() for t in tensors[:trainable]], to_torch(case.dy, device)
         made.backward = lambda y: torch.autograd.grad(y, leaves, dy)
     return made

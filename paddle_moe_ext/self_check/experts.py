@@ -51,7 +51,7 @@ def _mxfp4(d: Draw, inner: int, columns: int) -> Any:
 
 
 def _lora(d: Draw, inner: int, columns: int) -> Any:
-    layer = LoRAExperts(_integers(d, inner, columns), rank=4)
+    layer: Any = LoRAExperts(_integers(d, inner, columns), rank=4)
     layer.b.set_value(d.floats(*layer.b.shape, scale=0.3, dtype="float32"))
     return layer
 
