@@ -184,5 +184,6 @@ def test_fp8_dispatch_pylayer(monkeypatch, with_bias):
     unquantised.check_gradients(inputs[0].grad.numpy(), inputs[1].grad.numpy())
 
 
+@pytest.mark.slow
 def test_training_example():
     assert "loss" in run_python(ROOT / "docs/examples/train_ernie.py", HF_HUB_OFFLINE="1")

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 
+from build_support.toolchain import ROOT
 from paddle_moe_ext import compat
 from paddle_moe_ext.compat import model_experts
 from support.paddleformers_models import EXPERTS, LAYERS, MODELS, load, make_model
@@ -354,6 +355,16 @@ def test_a_model_without_a_known_block_is_an_error():
         compat.patch_model({})
 
 
+@pytest.mark.slow
+def test_the_example_of_the_manual_runs_without_stand_ins():
+    load("transformers")  # skips if there is no paddleformers
+    example = (ROOT / "docs/models.md").read_text().split("```python")[1].split("```")[0]
+    title, code = example.split("\n", 1)
+    assert "paddleformers" in title
+    assert code.rpartition("# ")[2] in run_python("-c", code, HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.slow
 def test_the_package_does_not_import_paddleformers():
     code = "import sys, paddle_moe_ext.compat; assert 'paddleformers' not in sys.modules"
     run_python("-c", code)

@@ -64,7 +64,7 @@ MODELS = {
 
 def load(module):
     """Imports part of paddleformers, with stand-ins for two modules that need PaddleFleet."""
-    require(importlib.util.find_spec("paddleformers"), "paddleformers (see docs/ernie.md)")
+    require(importlib.util.find_spec("paddleformers"), "paddleformers (see docs/models.md)")
     for name in ("gpt_provider", "fused_a2a"):
         stub = types.ModuleType(f"paddleformers.transformers.{name}")
         stub.GPTModelProvider = type("GPTModelProvider", (), {"transform_rules": {}})
