@@ -1,5 +1,6 @@
 """Python types of arguments, on which Paddle would crash. Shapes and dtypes belong to InferMeta."""
 
+import functools
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -33,7 +34,10 @@ def tensor_list(name: str, value: Any) -> list[paddle.Tensor]:
         raise _wrong_type(name, "a list of tensors", value)
     if not value:
         raise ValueError(f"{name} must hold at least one tensor")
-    return [tensor(f"{name}[{i}]", item) for i, item in enumerate(value)]
+    for i, item in enumerate(value):
+        if not (isinstance(item, paddle.Tensor) and holds_data(item)):  # spares most items a name
+            tensor(f"{name}[{i}]", item)
+    return list(value)
 
 
 def as_list(value: Any) -> list[paddle.Tensor]:
@@ -50,7 +54,12 @@ def each(value: Any, function: Callable[[paddle.Tensor], Any]) -> Any:
 
 def dtype_name(array: Any) -> str:
     """Such as "float32", for NumPy's arrays and for the tensors of each of Paddle's modes."""
-    return str(array.dtype).rpartition(".")[2].lower()
+    return _name_of(array.dtype)
+
+
+@functools.lru_cache(maxsize=None, typed=True)  # printing a Paddle dtype costs half a small call
+def _name_of(dtype: Any) -> str:
+    return str(dtype).rpartition(".")[2].lower()
 
 
 def integer(name: str, value: Any) -> int:

@@ -229,13 +229,12 @@ py::object CallOperator(PyObject* const* given, Py_ssize_t count, PyObject* keyw
 // Anything but a dygraph tensor or None gives true too, so that the general path reports it.
 py::object NeedsGraph(PyObject* const* values, Py_ssize_t count, PyObject*) {
   if (!py::bool_(hooks.in_dynamic_mode())) return py::bool_(true);
-  const bool grad_enabled = py::bool_(hooks.grad_enabled());
-  const auto needs_graph = [&](py::handle item) {
-    return !AsEager(item) || IsDistributed(item) || (grad_enabled && IsTrainable(item));
+  const auto any = [&](auto test) {
+    return std::any_of(values, values + count,
+                       [&](py::handle value) { return !value.is_none() && Any(value, test); });
   };
-  return py::bool_(std::any_of(values, values + count, [&](py::handle value) {
-    return !value.is_none() && Any(value, needs_graph);
-  }));
+  return py::bool_(any([](py::handle item) { return !AsEager(item) || IsDistributed(item); }) ||
+                   (any(IsTrainable) && py::bool_(hooks.grad_enabled())));
 }
 
 // Python's fast calling convention, which pybind11 lacks: it would build a dict for each call.

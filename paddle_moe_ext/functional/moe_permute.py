@@ -5,7 +5,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._arguments import flag, integer, tensor
+from .._arguments import dtype_name, flag, integer, tensor
 from .._call import call, graph_op
 
 
@@ -66,7 +66,7 @@ def moe_permute(
         >>> rows.tolist(), row_map.tolist(), probs.tolist()
         ([[1.0], [0.0], [1.0], [2.0]], [[0, 2], [-1, 3]], [1.0, 0.0, 1.0, 1.0])
     """
-    is_fp8 = "float8" in str(tensor("hidden_states", hidden_states).dtype).lower()
+    is_fp8 = "float8" in dtype_name(tensor("hidden_states", hidden_states))
     counted = integer("override_buffer_size", override_buffer_size) < 0
     output_count = 5 if flag("return_expert_indices", return_expert_indices) else 4
     run = functools.partial(
