@@ -9,6 +9,7 @@ import ml_dtypes  # noqa: F401 - teaches NumPy the names of bfloat16 and float8
 import numpy as np
 import paddle
 
+from .. import _arguments
 from .._library import library
 
 _ADDRESSABLE_BYTES = 2**57
@@ -35,13 +36,9 @@ class Stacked(NamedTuple):
     tensors: list[paddle.Tensor]
 
 
-def dtype_name(array: paddle.Tensor | np.ndarray) -> str:
-    return str(array.dtype).removeprefix("paddle.")
-
-
 def as_numpy(tensor: paddle.Tensor) -> np.ndarray:
     """Shares the tensor's memory where it can. ``numpy()`` would copy all that a slice is from."""
-    dtype = np.dtype(dtype_name(tensor))
+    dtype = np.dtype(_arguments.dtype_name(tensor))
     if tensor.is_dist():
         return np.asarray(tensor.numpy().view(dtype))
     if tensor.ndim == 2 and not tensor.is_contiguous() and tensor.T.is_contiguous():

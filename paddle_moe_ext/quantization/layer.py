@@ -175,7 +175,9 @@ class QuantizedExperts(PackedWeight, ExactStateLayer):
             raise TypeError(
                 f"{key} must be a tensor or a NumPy array, but is of type {type(value).__name__}"
             )
-        given, needed = (f"{_host.dtype_name(t)} of shape {list(t.shape)}" for t in (value, own))
+        given, needed = (
+            f"{_arguments.dtype_name(t)} of shape {list(t.shape)}" for t in (value, own)
+        )
         if given != needed:
             raise ValueError(
                 f"{key} is {given}, but this layer ({self.extra_repr()}) needs {needed}"

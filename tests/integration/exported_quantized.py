@@ -5,6 +5,7 @@ python tests/integration/exported_quantized.py every-op tests/fixtures/<name>/mo
 
 import sys
 
+import ml_dtypes
 import numpy as np
 import paddle
 from exported_model import save
@@ -19,6 +20,18 @@ def integers(seed, bits, inner, columns):
     weight = np.random.default_rng(seed).integers(-3, 4, (EXPERTS, inner, columns))
     weight[:, 0::8], weight[:, 1::8] = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
     return ext.quantize_experts(weight.astype(np.float32), bits, group_size=8)
+
+
+def fp8(inner, columns):
+    rng = np.random.default_rng(2)
+    weight = rng.integers(-3, 4, (EXPERTS, columns, inner)).astype(ml_dtypes.float8_e4m3fn)
+    return ext.QuantizedExperts.from_fp8(weight, 2.0 ** rng.integers(2, size=(EXPERTS, 1, 1)))
+
+
+def mxfp4(inner, columns):
+    rng, groups = np.random.default_rng(3), (EXPERTS, columns, inner // 32)
+    blocks = rng.integers(256, size=(*groups, 16), dtype=np.uint8)
+    return ext.QuantizedExperts.from_mxfp4(blocks, rng.integers(128, 130, groups, np.uint8))
 
 
 class Block(paddle.nn.Layer):
@@ -42,6 +55,7 @@ class EveryOp(Block):
         super().__init__()
         start = paddle.nn.initializer.Assign(np.arange(32, dtype=np.float32).reshape(EXPERTS, 8))
         self.bias = self.create_parameter([EXPERTS, 8], default_initializer=start)
+        self.fp8, self.mxfp4 = fp8(16, 8), mxfp4(32, 8)
 
     def forward(self, x):
         wide, expert_id = self.route(x)
@@ -49,13 +63,22 @@ class EveryOp(Block):
         gate, up = paddle.chunk(ext.moe_grouped_matmul(rows, self.gate_up, counts), 2, axis=1)
         hidden = gate - up
         outputs = (
-            ext.moe_grouped_matmul(hidden, self.down, counts, self.bias)
-            + ext.moe_grouped_matmul(hidden, self.down, counts, (self.bias + 1).detach())
-            + ext.moe_grouped_matmul(hidden.detach(), self.down, counts, self.bias)
+            self.each_variant(hidden, self.down, counts)
+            + self.each_variant(hidden, self.fp8, counts)
+            + self.each_variant(paddle.concat([gate, up], axis=1), self.mxfp4, counts)
         )
+        return ext.moe_combine_no_weight(outputs, index)
+
+    def each_variant(self, rows, weight, counts):
         # The comparison keeps Paddle 2's jit.load from asking for the gradient of dequantize.
-        signs = (self.down.dequantize()[3, 2] > 0).astype("float32")
-        return ext.moe_combine_no_weight(outputs, index) + signs
+        signs = (weight.dequantize()[3, 2] > 0).astype("float32")
+        return (
+            signs
+            + ext.moe_grouped_matmul(rows, weight, counts)
+            + ext.moe_grouped_matmul(rows, weight, counts, self.bias)
+            + ext.moe_grouped_matmul(rows, weight, counts, (self.bias + 1).detach())
+            + ext.moe_grouped_matmul(rows.detach(), weight, counts, self.bias)
+        )
 
 
 def main(kind, prefix):

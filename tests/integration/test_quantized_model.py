@@ -53,6 +53,7 @@ def test_a_static_program_refuses_the_layer():
         ext.moe_grouped_matmul(rows, layer, counts)
 
 
+@pytest.mark.slow
 def test_the_predictor_serves_an_exported_block(tmp_path):
     """test_export.py runs the stored ones."""
     prefix, results = tmp_path / "model", tmp_path / "results.npz"
