@@ -6,6 +6,7 @@ import zlib as _zlib  # noqa: F401
 from . import _default_threads  # noqa: F401 - first, before Paddle changes the environment
 from .functional import (
     GLU,
+    moe_balance_loss,
     moe_combine,
     moe_combine_grad,
     moe_combine_no_weight,
@@ -17,8 +18,11 @@ from .functional import (
     moe_gate_dispatch_permute,
     moe_grouped_matmul,
     moe_permute,
+    moe_route,
     moe_unpermute,
+    moe_z_loss,
 )
+from .layer import MoE
 from .quantization import QuantizedExperts, quantize_experts
 from .settings import (
     build_info,
@@ -33,9 +37,12 @@ from .settings import (
     set_instruction_set,
     set_num_threads,
 )
+from .weights import LoRAExperts
 
 __all__ = [
     "GLU",
+    "LoRAExperts",
+    "MoE",
     "QuantizedExperts",
     "build_info",
     "cached_bytes",
@@ -44,6 +51,7 @@ __all__ = [
     "get_check_indices",
     "get_instruction_set",
     "get_num_threads",
+    "moe_balance_loss",
     "moe_combine",
     "moe_combine_grad",
     "moe_combine_no_weight",
@@ -55,7 +63,9 @@ __all__ = [
     "moe_gate_dispatch_permute",
     "moe_grouped_matmul",
     "moe_permute",
+    "moe_route",
     "moe_unpermute",
+    "moe_z_loss",
     "quantize_experts",
     "set_cache_limit",
     "set_check_indices",

@@ -266,3 +266,13 @@ class _LoadingBuffer:
 
 def _unwrapped(value: Any) -> Any:
     return value.buffer if isinstance(value, _LoadingBuffer) else value
+
+
+def as_parameter(tensor: Tensor) -> Tensor:
+    """A parameter in the memory of `tensor`; the public way allocates as much again, and copies.
+
+    2.6 to 3.3. Test: test_given_weights_are_neither_copied_nor_drawn.
+    """
+    if isinstance(tensor, framework.EagerParamBase):
+        return tensor
+    return framework.EagerParamBase.from_tensor(tensor.detach().contiguous())

@@ -12,10 +12,13 @@ from .moe_gate_dispatch_partial import moe_gate_dispatch_partial_nosoftmaxtopk
 from .moe_gate_dispatch_permute import moe_gate_dispatch_permute
 from .moe_grouped_matmul import moe_grouped_matmul
 from .moe_permute import moe_permute
+from .moe_route import moe_route
 from .moe_unpermute import moe_unpermute
+from .router_losses import moe_balance_loss, moe_z_loss
 
 __all__ = [
     "GLU",
+    "moe_balance_loss",
     "moe_combine",
     "moe_combine_grad",
     "moe_combine_no_weight",
@@ -27,5 +30,7 @@ __all__ = [
     "moe_gate_dispatch_permute",
     "moe_grouped_matmul",
     "moe_permute",
+    "moe_route",
     "moe_unpermute",
+    "moe_z_loss",
 ]

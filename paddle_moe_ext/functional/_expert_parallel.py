@@ -47,7 +47,7 @@ def across_ranks(
     except tuple(_FAULTS) as fault:
         _agree(group, [0] * group.nranks, [0] * len(_TERMS), fault)
         raise
-    destinations, local_ids, send = _plan(ids, local_experts, group.nranks)
+    destinations, local_ids, send = plan(ids, local_experts, group.nranks)
     terms = [local_experts, x.shape[-1], weights.shape[-1]]
     terms += [_FLOATS.index(tensor.dtype) for tensor in (x, weights)]
     terms += [paddle.is_grad_enabled() and not tensor.stop_gradient for tensor in (x, weights)]
@@ -93,7 +93,7 @@ def _ids_on_host(x: Tensor, expert_id: Tensor, weights: Tensor, experts: int) ->
     return ids
 
 
-def _plan(
+def plan(
     ids: np.ndarray, local_experts: int, ranks: int
 ) -> tuple[np.ndarray, np.ndarray, list[int]]:
     """Each token's ranks; the ids of each row as its rank counts them; and the rows for each rank.

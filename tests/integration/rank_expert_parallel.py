@@ -1,45 +1,186 @@
-"""One rank of test_distributed.py: the expert-parallel example against one dense process."""
+"""One rank of test_distributed.py: experts on several ranks against one process with them all."""
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
-import paddle.nn.functional as F
-from expert_parallel import expert_parallel_moe
+import pytest
+from paddle.distributed.fleet.utils import recompute
 
-from support.dense_moe import assert_all_close, dense_moe
+import paddle_moe_ext as ext
+from paddle_moe_ext.functional import _expert_parallel
+from support.conformance import assert_match, gradients_of
+from support.moe_twin import make_layer
 
-HIDDEN, EXPERTS, K = 8, 4, 2
-
-
-def check(tokens_by_rank, preference):
-    rank = dist.get_rank()
-    paddle.seed(0)
-    gate = paddle.nn.Linear(HIDDEN, EXPERTS, bias_attr=False)
-    experts = [paddle.nn.Linear(HIDDEN, HIDDEN) for _ in range(EXPERTS)]
-    local = experts[2 * rank : 2 * rank + 2]
-    parameters = [gate.weight, *(p for expert in local for p in expert.parameters())]
-    x, dy = paddle.randn([2, sum(tokens_by_rank), HIDDEN]).numpy()
-    mine = slice(sum(tokens_by_rank[:rank]), sum(tokens_by_rank[: rank + 1]))
-
-    def run(layer, tokens):
-        for parameter in parameters:
-            parameter.clear_gradient(False)
-        inputs = paddle.to_tensor(x[tokens], stop_gradient=False)
-        y = layer(inputs, F.softmax(gate(inputs) + paddle.to_tensor(preference, "float32")))
-        y.backward(paddle.to_tensor(dy[tokens]))
-        return y.numpy(), inputs.grad.numpy()
-
-    y, dx = run(lambda *inputs: dense_moe(*inputs, experts, K, len(x))[0], slice(None))
-    expected = [y[mine], dx[mine], *(p.grad.numpy() for p in parameters)]
-    actual = run(lambda *inputs: expert_parallel_moe(*inputs, local, K), mine)
-    dist.all_reduce(gate.weight.grad)
-    assert_all_close([*actual, *(p.grad.numpy() for p in parameters)], expected)
-    return expected[-1].any()
+GROUP = dist.init_parallel_env()
+RANK, RANKS = GROUP.rank, GROUP.nranks
+LOCAL, HIDDEN, K = 4, 8, 3
+EXPERTS = LOCAL * RANKS
+OWN_EXPERTS = slice(RANK * LOCAL, (RANK + 1) * LOCAL)
+ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias")
 
 
-dist.init_parallel_env()
-assert check([8, 8], [0, 0, 0, 0])
-assert check([11, 3], [0, 0, 0, 0])
-assert check([9, 0], [0, 0, 0, 0])
-assert check([5, 6], [20, 20, 0, 0]) == (dist.get_rank() == 0)  # rank 1's experts get nothing
-assert check([0, 7], [0, 0, 20, 20]) == (dist.get_rank() == 1)  # rank 0 neither sends nor receives
+def own_tokens(tokens_by_rank):
+    return slice(sum(tokens_by_rank[:RANK]), sum(tokens_by_rank[: RANK + 1]))
+
+
+def arguments(tokens, choices):
+    """Those for each token, and those for each expert. They are the same on every rank."""
+    rng = np.random.default_rng(tokens)
+    sizes = {"x": HIDDEN, "weights": K, "addend": HIDDEN}
+    by_token = {name: rng.normal(size=(tokens, size)) for name, size in sizes.items()}
+    by_token["expert_id"] = rng.choice(choices, (tokens, K))
+    shapes = dict(zip(ROUTED, [(HIDDEN, 12), (6, HIDDEN), (12,), (HIDDEN,)], strict=True))
+    return by_token, {
+        name: rng.normal(size=(EXPERTS, *shape)) / 3 for name, shape in shapes.items()
+    }
+
+
+def tensors_of(arrays, part, trainable=(), dtype="float32"):
+    tensors = {}
+    for name, array in arrays.items():
+        tensor = paddle.to_tensor(array[part])
+        tensors[name] = tensor if name == "expert_id" else tensor.astype(dtype)
+        tensors[name].stop_gradient = name not in trainable
+    return tensors
+
+
+def check_block(tokens_by_rank, choices, trainable, dtype="float32", precision=2**-18):
+    by_token, by_expert = arguments(sum(tokens_by_rank[:RANKS]), choices)
+    mine = own_tokens(tokens_by_rank)
+
+    def run(tokens, experts, group):
+        inputs = tensors_of(by_token, tokens, trainable, dtype)
+        inputs |= tensors_of(by_expert, experts, trainable, dtype)
+        y = ext.moe_experts(**inputs, group=group)
+        if trainable:
+            y.backward(inputs["addend"].detach())
+        return [t.astype("float32").numpy() for t in (y, *(inputs[n].grad for n in trainable))]
+
+    parts = [mine, *(mine if name in by_token else OWN_EXPERTS for name in trainable)]
+    expected = [a[part] for a, part in zip(run(slice(None), slice(None), None), parts, strict=True)]
+    assert_match(run(mine, OWN_EXPERTS, GROUP), expected, precision)
+
+
+def check_blocks():
+    everything, any_expert = ["x", "weights", "addend", *ROUTED], range(-1, EXPERTS)
+    check_block([8, 5, 6], any_expert, everything)
+    check_block([9, 0, 2], any_expert, everything)
+    check_block([5, 6, 1], range(LOCAL), everything)  # only rank 0 receives
+    check_block([0, 7, 0], range(LOCAL, 2 * LOCAL), everything)  # rank 0 neither sends nor receives
+    check_block([3, 2, 2], [-1], everything)
+    for trainable in ([], ["x"], ["weights"], ["down"]):
+        check_block([4, 0, 3], any_expert, trainable)
+    check_block([8, 5, 6], any_expert, everything, "bfloat16", 2**-6)
+
+
+def check_that_a_token_travels_once_to_each_rank():
+    by_token, by_expert = arguments(4, [0])
+    by_token["expert_id"] = np.array([[0, 1, 2], [4, 0, 5], [-1, -1, -1], [7, 6, 7]])
+    inputs = tensors_of(by_token, slice(None)) | tensors_of(by_expert, OWN_EXPERTS)
+    sent, exchange = [], _expert_parallel._exchange
+
+    def watched(group, send, receive, rows):
+        if rows.shape[1] == HIDDEN:
+            sent.append(send)
+        return exchange(group, send, receive, rows)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_expert_parallel, "_exchange", watched)
+        ext.moe_experts(**inputs, group=GROUP)
+    assert sent == [[2, 2, 0][:RANKS], [2 if RANK < 2 else 0] * RANKS]
+
+
+def check_that_one_ranks_fault_is_raised_on_all():
+    by_token, by_expert = arguments(4, [0])
+    good = tensors_of(by_token, slice(None)) | tensors_of(by_expert, OWN_EXPERTS)
+    for change, error, message in [
+        ({"expert_id": good["expert_id"] + EXPERTS}, IndexError, r"expert_id\[0, 0\]|rank 1 "),
+        ({"expert_id": good["expert_id"] - 2}, IndexError, r"expert_id\[0, 0\]|rank 1 "),
+        ({"weights": good["weights"][:3]}, ValueError, "but they are|rank 1 "),
+        ({"x": good["x"][:, :4]}, ValueError, "disagree on H"),
+        (tensors_of({"x": by_token["x"]}, slice(None), ["x"]), ValueError, "x needs a gradient"),
+    ]:
+        with pytest.raises(error, match=message):
+            ext.moe_experts(**(good | change if RANK == 1 else good), group=GROUP)
+    graph = paddle.jit.to_static(lambda: ext.moe_experts(**good, group=GROUP), full_graph=True)
+    with pytest.raises(RuntimeError, match="dygraph only"):
+        graph()
+
+
+def check_training(tokens_by_rank, recomputed=False):
+    """With a summed loss, every replicated parameter's gradient is the sum over the ranks."""
+    options = {"num_experts": EXPERTS, "num_groups": RANKS, "kept_groups": 2}
+    whole, part = make_layer(**options), make_layer(**options, group=GROUP)
+    state = whole.state_dict().items()
+    part.set_state_dict({key: t.numpy()[OWN_EXPERTS if key in ROUTED else ...] for key, t in state})
+    x = np.random.default_rng(0).normal(size=(sum(tokens_by_rank[:RANKS]), HIDDEN))
+
+    def train(layer, x):
+        optimizer, losses = paddle.optimizer.SGD(0.002, parameters=layer.parameters()), []
+        x = paddle.to_tensor(x.astype(np.float32), stop_gradient=False)
+        for _ in range(6):
+            y, _, counts = recompute(layer, x, preserve_rng_state=False) if recomputed else layer(x)
+            loss = ((y + x) ** 2).sum()
+            loss.backward()
+            if layer.group is not None:
+                dist.all_reduce(loss)
+                for name, parameter in layer.named_parameters():
+                    if name not in ROUTED:
+                        dist.all_reduce(parameter.grad)
+            optimizer.step()
+            optimizer.clear_grad()
+            layer.rebalance(counts, rate=0.02)
+            losses.append(loss.item())
+        return [np.array(losses), layer.router.choice_bias.numpy()]
+
+    expected = train(whole, x)
+    assert expected[0][-1] < 0.8 * expected[0][0]
+    assert_match(train(part, x[own_tokens(tokens_by_rank)]), expected)
+
+
+def gathered(tensor):
+    dist.all_gather(parts := [], tensor.detach())
+    return [part.numpy() for part in parts]
+
+
+def check_data_parallel():
+    """It must neither give every rank the first one's experts, nor average their gradients."""
+    layer = make_layer(inner=8, num_experts=EXPERTS, num_groups=1, kept_groups=1, group=GROUP)
+    layer.down = ext.LoRAExperts(ext.quantize_experts(layer.down, group_size=8), 2)
+    routers, experts = gathered(layer.router.weight), gathered(layer.gate_up)
+    assert (routers[0] == routers[1]).all() and (experts[0] != experts[1]).all()
+    x = paddle.to_tensor(np.random.default_rng(RANK).normal(size=(9, HIDDEN)), "float32")
+
+    def step(model):
+        layer.clear_gradients(False)
+        model(x)[0].square().sum().backward()
+        return gradients_of([layer.gate_up, layer.down.b, layer.router.weight])
+
+    *own, router = step(layer)
+    mean = np.mean(gathered(paddle.to_tensor(router)), axis=0)
+    assert_match(step(paddle.DataParallel(layer)), [*own, mean])
+
+
+def check_other_groups():
+    """One of a single rank, and one that lacks the first rank."""
+    by_token, by_expert = arguments(5, range(-1, LOCAL))
+    inputs = tensors_of(by_token, slice(None)) | tensors_of(by_expert, slice(LOCAL))
+    expected = [ext.moe_experts(**inputs).numpy()]
+    for ranks in ([0], list(range(1, RANKS))):
+        group = dist.new_group(ranks)
+        if RANK in ranks:
+            assert_match([ext.moe_experts(**inputs, group=group).numpy()], expected)
+        else:
+            with pytest.raises(ValueError, match="no member"):
+                ext.moe_experts(**inputs, group=group)
+
+
+check_blocks()
+check_that_a_token_travels_once_to_each_rank()
+check_that_one_ranks_fault_is_raised_on_all()
+check_training([10, 7, 4])
+check_training([12, 0, 5])
+check_training([0, 12, 5], recomputed=True)
+check_data_parallel()
+check_other_groups()
 print("all checks passed")

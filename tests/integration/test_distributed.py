@@ -1,4 +1,4 @@
-"""Two CPU ranks over loopback. The checks themselves are in the rank_*.py scripts."""
+"""CPU ranks over loopback. The checks themselves are in the rank_*.py scripts."""
 
 import socket
 from pathlib import Path
@@ -13,27 +13,34 @@ HERE = Path(__file__).parent
 
 @needs_paddle_3
 @pytest.mark.parametrize(
-    "script, last_words",
+    "script, ranks, last_words",
     [
-        (HERE / "rank_auto_parallel.py", "all checks passed"),
-        pytest.param(HERE / "rank_conformance.py", "all checks passed", marks=pytest.mark.slow),
-        (HERE / "rank_expert_parallel.py", "all checks passed"),
-        pytest.param(ROOT / "docs/examples/expert_parallel.py", ": loss", marks=pytest.mark.slow),
+        pytest.param(
+            HERE / "rank_auto_parallel.py", 2, "all checks passed", marks=pytest.mark.slow
+        ),
+        pytest.param(HERE / "rank_conformance.py", 2, "all checks passed", marks=pytest.mark.slow),
+        (HERE / "rank_expert_parallel.py", 2, "all checks passed"),
+        pytest.param(
+            HERE / "rank_expert_parallel.py", 3, "all checks passed", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            ROOT / "docs/examples/expert_parallel.py", 2, ": loss", marks=pytest.mark.slow
+        ),
     ],
-    ids=["auto-parallel", "conformance", "expert-parallel", "example"],
+    ids=["auto-parallel", "conformance", "expert-parallel", "expert-parallel-3", "example"],
 )
-def test_two_ranks(tmp_path, script, last_words):
+def test_several_ranks(tmp_path, script, ranks, last_words):
     with socket.create_server(("127.0.0.1", 0)) as free:
         master = f"127.0.0.1:{free.getsockname()[1]}"
     run_python(
-        *("-m", "paddle.distributed.launch", "--nproc_per_node=2", "--host=127.0.0.1"),
+        *("-m", "paddle.distributed.launch", f"--nproc_per_node={ranks}", "--host=127.0.0.1"),
         *(f"--master={master}", f"--log_dir={tmp_path}", script),
         timeout=180,
         PADDLE_DISTRI_BACKEND="gloo",
         GLOO_SOCKET_IFNAME="lo",
-        PYTHONPATH=f"{HERE.parent}:{ROOT / 'docs/examples'}",
+        PYTHONPATH=str(HERE.parent),
     )
-    for rank in range(2):
+    for rank in range(ranks):
         assert last_words in (tmp_path / f"workerlog.{rank}").read_text()
 
 

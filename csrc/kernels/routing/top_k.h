@@ -36,8 +36,12 @@ MOE_HOST_DEVICE int64_t ChoiceKey(int32_t merit, int64_t expert) {
   return merit * (int64_t{1} << 32) + ~static_cast<uint32_t>(expert);
 }
 
+MOE_HOST_DEVICE int32_t ExpertOfKey(int64_t key) {
+  return static_cast<int32_t>(~static_cast<uint32_t>(key));
+}
+
 MOE_HOST_DEVICE void StoreChoice(const TopKParams& p, int64_t token, int64_t j, int64_t key) {
-  const int32_t expert = static_cast<int32_t>(~static_cast<uint32_t>(key));
+  const int32_t expert = ExpertOfKey(key);
   p.expert_id[token * p.k + j] = expert;
   CopyElement(p.scores, token * p.experts + expert, p.weight, token * p.k + j);
 }

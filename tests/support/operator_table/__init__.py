@@ -25,6 +25,7 @@ class Row:
     dtype_groups: list = field(default_factory=list)
     second_order: bool = True  # or it must raise
     needs_paddle_3: bool = False
+    plain_backward: bool = False  # made of Paddle's own ops, with their orders and their errors
 
     def __str__(self):
         return self.name

@@ -1,0 +1,99 @@
+"""The router's auxiliary losses, in plain Paddle."""
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from .._call import graph_op
+from ._router_tensors import (
+    check_floats,
+    check_mask,
+    check_shape,
+    count_slots,
+    wide_dtype,
+    widened,
+    zero_where_not,
+)
+
+# Stands for a logit of -inf, so that a token with no other gives no NaN.
+_LOWEST_LOGIT = -1e30
+
+
+@graph_op
+def moe_balance_loss(logits: Tensor, expert_id: Tensor, score: str = "softmax") -> Tensor:
+    """``E * sum(f * P)``, which is 1 for even routing, and 0 without tokens.
+
+    ``f[e]`` is expert ``e``'s share of the live slots. ``P[e]`` is its mean score over the tokens
+    that have a live slot, with each token's scores scaled to sum to 1.
+
+    Args:
+        logits: ``[..., E]`` of any float dtype. In a static graph, ``E`` must be known.
+        expert_id: ``[..., k]``, as from ``moe_route``. -1 is no expert.
+        score: ``"softmax"`` or ``"sigmoid"``.
+
+    Returns:
+        A scalar; float32, or for float64 logits float64.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_moe_ext import moe_balance_loss
+        >>> moe_balance_loss(paddle.zeros([2, 4]), paddle.to_tensor([[0, 1], [2, 3]])).item()
+        1.0
+    """
+    check_floats("logits", "[..., E]", logits)
+    dtype = wide_dtype(logits)
+    if score not in ("softmax", "sigmoid"):
+        raise ValueError(f"score must be 'softmax' or 'sigmoid', but is {score!r}")
+    check_shape("expert_id", "[..., k]", expert_id, [*logits.shape[:-1], -1])
+    experts = logits.shape[-1]
+    if experts < 0:
+        raise ValueError("logits must have shape [..., E] with a known E")
+    if 0 in logits.shape or 0 in expert_id.shape:
+        return paddle.zeros([], dtype)
+    with paddle.amp.auto_cast(enable=False):
+        counts = count_slots(expert_id, experts).astype(dtype)
+        live = (expert_id >= 0).any(-1)
+        logs = _live_rows(logits, live).clip(min=_LOWEST_LOGIT)
+        scores = F.softmax(logs if score == "softmax" else F.log_sigmoid(logs))
+        mean_scores = _mean_of_live(scores, live)
+        return experts * (counts * mean_scores).sum() / counts.sum().clip(min=1)
+
+
+@graph_op
+def moe_z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The mean square of ``logsumexp(logits)``, which keeps the logits small. 0 without tokens.
+
+    Args:
+        logits: ``[..., E]`` of any float dtype.
+        mask: ``[...]``, bool. Only the tokens where it is true count.
+
+    Returns:
+        A scalar; float32, or for float64 logits float64.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_moe_ext import moe_z_loss
+        >>> moe_z_loss(paddle.to_tensor([[1.0], [3.0]])).item()
+        5.0
+    """
+    check_floats("logits", "[..., E]", logits)
+    dtype = wide_dtype(logits)
+    if mask is not None:
+        check_mask(mask, logits)
+    if 0 in logits.shape:
+        return paddle.zeros([], dtype)
+    with paddle.amp.auto_cast(enable=False):
+        live = paddle.ones_like(logits[..., 0], "bool") if mask is None else mask
+        totals = paddle.logsumexp(_live_rows(logits, live), axis=1, keepdim=True)
+        return _mean_of_live(totals * totals, live).sum()
+
+
+def _live_rows(logits: Tensor, live: Tensor) -> Tensor:
+    """``[S, E]``, with zeros for the other tokens, whose logits may hold anything."""
+    rows = widened(logits, wide_dtype(logits)).unsqueeze(0).flatten(0, -2)
+    return zero_where_not(live.reshape([-1]), rows)
+
+
+def _mean_of_live(rows: Tensor, live: Tensor) -> Tensor:
+    factors = live.reshape([-1, 1]).astype(rows.dtype)
+    return (rows * factors).sum(0) / factors.sum().clip(min=1)
