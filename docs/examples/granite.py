@@ -1,124 +1,152 @@
-"""Runs one real MoE layer of IBM's Granite through moe_experts, beside a plain-Paddle loop.
+"""Answers a prompt with IBM's Granite, a whole model whose 24 MoE layers are paddle_moe_ext.MoE.
 
-    pip install huggingface_hub ml_dtypes safetensors
-    python granite.py             # downloads the model: 2.5 GB
-    python granite.py --bits 4    # also with quantised experts
-    python granite.py FOLDER      # a local copy of the model
-
-The layer's inputs are the normalised embeddings of random tokens.
+pip install huggingface_hub tokenizers
+python granite.py                                  # downloads the model: 2.7 GB
+python granite.py --bits 4 --prompt "Why is the sky blue?"
+python granite.py FOLDER                           # a local copy of the model
 """
 
 import argparse
 import json
-import timeit
+import sys
+import time
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401 - teaches NumPy the checkpoint's bfloat16
+import ml_dtypes
 import numpy as np
 import paddle
-import paddle.nn.functional as F
 from safetensors import safe_open
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
-from paddle_moe_ext import moe_experts, quantize_experts
+from paddle_moe_ext import MoE, moe_grouped_matmul
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}  # of the worst token's relative error
+CHAT = (
+    "<|start_of_role|>system<|end_of_role|>You are a helpful AI assistant.<|end_of_text|>\n"
+    "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n"
+    "<|start_of_role|>assistant<|end_of_role|>"
+)
 
 
-def read(folder, name):
-    for path in sorted(folder.glob("*.safetensors")):
-        with safe_open(path, "numpy") as file:
-            if name in file.keys():  # noqa: SIM118 - not a dict
-                return file.get_tensor(name)
-    raise SystemExit(f"No .safetensors file in {folder} holds {name}")
+class Granite:
+    """Computes in float32. The weights stay as the file has them, or the experts' in `bits`."""
+
+    def __init__(self, folder, bits=None, group_size=128):
+        self.config = json.loads((folder / "config.json").read_text())
+        shards = [safe_open(path, "numpy") for path in folder.glob("*.safetensors")]
+        shard_of = {name: shard for shard in shards for name in shard.offset_keys()}
+
+        def read(name):
+            return shard_of[f"model.{name}.weight"].get_tensor(f"model.{name}.weight")
+
+        def vector(name):
+            return paddle.to_tensor(read(name).astype(np.float32))
+
+        self.embeddings, self.last_norm = read("embed_tokens"), vector("norm")
+        self.output = linear(self.embeddings)
+        self.layers = []
+        for i in range(count := self.config["num_hidden_layers"]):
+            print(f"\rloading layer {i + 1} of {count}", end="", file=sys.stderr)
+            q, k, v, o = (read(f"layers.{i}.self_attn.{name}_proj") for name in "qkvo")
+            norms = [vector(f"layers.{i}.{n}_layernorm") for n in ("input", "post_attention")]
+            moe = MoE.from_pretrained(folder, i, bits=bits, group_size=group_size)
+            self.layers.append((*norms, linear(np.concatenate([q, k, v])), linear(o), moe))
+        print(file=sys.stderr)
+
+    @paddle.no_grad()
+    def __call__(self, tokens, cache):
+        """The states [S, H] after `tokens`. They follow those in `cache`, a dict that grows."""
+        config, start = self.config, cache[0].shape[2] if cache else 0
+        x = self.embeddings[tokens].astype(np.float32) * config["embedding_multiplier"]
+        x, positions = paddle.to_tensor(x), np.arange(start, start + len(tokens))
+        rotate, visible = (
+            self.rotation(positions),
+            np.arange(positions[-1] + 1) <= positions[:, None],
+        )
+        mask = paddle.to_tensor(np.where(visible, 0, -np.inf).astype(np.float32))
+        for i, (first_norm, second_norm, qkv, out, moe) in enumerate(self.layers):
+            attended, cache[i] = self.attend(
+                qkv(self.norm(x, first_norm)), rotate, mask, cache.get(i)
+            )
+            x = x + out(attended) * config["residual_multiplier"]
+            x = x + moe(self.norm(x, second_norm))[0] * config["residual_multiplier"]
+        return self.norm(x, self.last_norm)
+
+    def logits(self, states):
+        return self.output(states).numpy() / self.config["logits_scaling"]
+
+    def generate(self, tokens, most):
+        """Yields the likeliest next token, until the end of the text."""
+        cache = {}
+        for _ in range(most):
+            tokens = [int(self.logits(self(tokens, cache)[-1:]).argmax())]
+            if tokens[0] == self.config["eos_token_id"]:
+                return
+            yield tokens[0]
+
+    def norm(self, x, weight):
+        return (
+            x * (x.square().mean(-1, keepdim=True) + self.config["rms_norm_eps"]).rsqrt() * weight
+        )
+
+    def rotation(self, positions):
+        half = self.config["hidden_size"] // self.config["num_attention_heads"] // 2
+        theta = self.config.get("rope_parameters", self.config)["rope_theta"]
+        angles = positions[:, None] / theta ** (np.arange(half) / half)
+        cos = paddle.to_tensor(np.float32(np.hstack([np.cos(angles), np.cos(angles)])))
+        sin = paddle.to_tensor(np.float32(np.hstack([-np.sin(angles), np.sin(angles)])))
+        return lambda heads: heads * cos + heads.roll(half, -1) * sin
+
+    def attend(self, qkv, rotate, mask, past):
+        """Also returns the keys and values so far, as [2, shared heads, tokens, width]."""
+        heads, shared = self.config["num_attention_heads"], self.config["num_key_value_heads"]
+        count, width = len(qkv), self.config["hidden_size"] // heads
+        q, k, v = (
+            qkv.reshape([count, -1, width]).transpose([1, 0, 2]).split([heads, shared, shared])
+        )
+        seen = paddle.stack([rotate(k), v])
+        seen = seen if past is None else paddle.concat([past, seen], axis=2)
+        q = rotate(q).reshape([shared, -1, width]) * self.config["attention_multiplier"]
+        scores = paddle.matmul(q, seen[0], transpose_y=True).reshape([heads, count, -1]) + mask
+        mixed = paddle.nn.functional.softmax(scores).reshape([shared, q.shape[1], -1]) @ seen[1]
+        return mixed.reshape([heads, count, width]).transpose([1, 0, 2]).reshape([count, -1]), seen
 
 
-def load_layer(folder, number, tokens):
-    """x, expert_id, weights, gate_up and down, in float32."""
-    config = json.loads((folder / "config.json").read_text())
-
-    def weight(name):
-        array = read(folder, f"model.layers.{number}.{name}.weight")
-        return paddle.to_tensor(array.astype(np.float32))
-
-    embeddings = read(folder, "model.embed_tokens.weight")
-    x = embeddings[np.random.default_rng(0).integers(len(embeddings), size=tokens)]
-    x = paddle.to_tensor(x.astype(np.float32))
-    x = x * x.square().mean(-1, keepdim=True).rsqrt() * weight("post_attention_layernorm")
-
-    logits = x @ weight("block_sparse_moe.router.layer").T
-    scores, expert_id = paddle.topk(logits, config["num_experts_per_tok"])
-    # The checkpoint stores each matrix as [outputs, inputs].
-    gate_up, down = (
-        weight(f"block_sparse_moe.{name}").transpose([0, 2, 1]).contiguous()
-        for name in ("input_linear", "output_linear")
-    )
-    return x, expert_id, F.softmax(scores), gate_up, down
+def linear(matrix):
+    """As a single expert, a dense layer too can keep bfloat16 weights beside float32 rows."""
+    stored = matrix.view(np.uint16) if matrix.dtype == ml_dtypes.bfloat16 else matrix
+    weight = paddle.to_tensor(stored[None]).transpose([0, 2, 1])
+    return lambda x: moe_grouped_matmul(x, weight, paddle.full([1], len(x), "int64"))
 
 
-def plain_loop(x, expert_id, weights, gate_up, down):
-    y = paddle.zeros_like(x)
-    for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
-        slots = paddle.nonzero(expert_id == expert)
-        if len(slots):
-            token = slots[:, 0]
-            gate, up = paddle.chunk(x[token] @ first, 2, axis=-1)
-            weight = paddle.gather_nd(weights, slots).unsqueeze(1)
-            y.index_add_(token, 0, (F.silu(gate) * up) @ second * weight)
-    return y
+def download():
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
 
 
-def milliseconds(block, *arguments):
-    def call():
-        block(*arguments).numpy()  # the copy waits for a GPU
-
-    return 1000 * min(timeit.repeat(call, number=1, repeat=5))
-
-
-def report(label, block, inputs, experts, stored, expected):
-    """Prints a line of the table, and returns each token's relative error."""
-    y = block(*inputs, *experts).astype("float32")
-    errors = ((y - expected).norm(axis=1) / expected.norm(axis=1)).numpy()
-    megabytes = sum(int(tensor.size) * tensor.element_size() for tensor in stored) / 1e6
-    one = milliseconds(block, *(tensor[:1] for tensor in inputs), *experts)
-    many = milliseconds(block, *inputs, *experts)
-    print(f"{label:<24}{megabytes:8.1f} MB{one:9.2f} ms{many:9.2f} ms{np.median(errors):14.4%}")
-    return errors
-
-
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", nargs="?", type=Path, help=f"a copy of {MODEL}")
-    parser.add_argument("--bits", type=int, choices=[4, 8], help="also quantise the experts")
-    parser.add_argument("--layer", type=int, default=0)
-    parser.add_argument("--tokens", type=int, default=512)
-    options = parser.parse_args()
-    folder = options.folder
-    if folder is None:
-        from huggingface_hub import snapshot_download
+    parser.add_argument("--prompt", default="Explain a mixture of experts in two sentences.")
+    parser.add_argument("--bits", type=int, choices=[4, 8], help="quantise the experts")
+    parser.add_argument("--group-size", type=int, default=128)
+    parser.add_argument("--tokens", type=int, default=100, help="the longest answer")
+    options = parser.parse_args(arguments)
+    folder = options.folder or download()
+    model = Granite(folder, options.bits, options.group_size)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    prompt = tokenizer.encode(CHAT.format(options.prompt)).ids
 
-        folder = Path(snapshot_download(MODEL, allow_patterns=["config.json", "*.safetensors"]))
-
-    x, expert_id, weights, *experts = load_layer(folder, options.layer, options.tokens)
-    lists = [paddle.unbind(weight) for weight in experts]
-    expected = plain_loop(x, expert_id, weights, *lists)
-    many = f"{options.tokens} tokens"
-    print(f"{'':<24}{'weights':>11}{'1 token':>12}{many:>12}{'median error':>14}")
-    report("plain loop, float32", plain_loop, [x, expert_id, weights], lists, experts, expected)
-
-    for dtype, tolerance in TOLERANCES.items():
-        inputs = [x.astype(dtype), expert_id, weights]
-        floats = [weight.astype(dtype) for weight in experts]
-        errors = report(f"moe_experts, {dtype}", moe_experts, inputs, floats, floats, expected)
-        if not errors.max() < tolerance:
-            raise SystemExit(f"FAILED: a token differs from the plain loop by {errors.max():.2%}")
-
-    if options.bits:
-        inputs = [x.astype("bfloat16"), expert_id, weights]
-        packed = [quantize_experts(weight, options.bits) for weight in experts]
-        stored = [tensor for layer in packed for tensor in layer.buffers()]
-        report(f"moe_experts, {options.bits} bits", moe_experts, inputs, packed, stored, expected)
-    print("moe_experts agrees with the plain loop")
+    text, times = DecodeStream(), [time.perf_counter()]
+    for token in model.generate(prompt, options.tokens):
+        times.append(time.perf_counter())
+        print(text.step(tokenizer, token) or "", end="", flush=True)
+    print()
+    if len(times) > 2:
+        reading, writing = len(prompt) / (times[1] - times[0]), 1 / np.diff(times[1:]).mean()
+        print(f"tokens per second: {reading:.0f} for the prompt, {writing:.1f} for the answer")
 
 
 if __name__ == "__main__":

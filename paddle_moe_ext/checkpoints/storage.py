@@ -1,0 +1,204 @@
+"""How a checkpoint stores a matrix: in floating point, or as its quantization_config says.
+
+A model may leave any projection in float or give it other bits. The tensors show both, so the
+many ways in which configs list such exceptions need not be read.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..quantization import _foreign
+from ..quantization._format import FORMATS
+from ..quantization._host import Matrix
+from ..quantization._sources import FLOATS, Named
+from .files import Folder, Settings, Tensors
+
+
+class Place(NamedTuple):
+    """Where one matrix lies, and its sizes by the config."""
+
+    stem: str  # with which the names of its tensors begin
+    inner: int
+    columns: int
+    expert: int | None = None  # its position, where the tensors hold all the experts
+    experts: int = 0  # and their number
+    as_ours: bool = False  # if in floating point, it is [K, M] and not [M, K]
+
+
+class Storage:
+    """Floating point, and the base of the quantised methods."""
+
+    marker = ""  # the suffix of a tensor that only a quantised matrix has
+
+    def __init__(self, tensors: Tensors, settings: Settings) -> None:
+        self.tensors, self.settings = tensors, settings
+        sizes = {n for n in _values_of("group_size", settings.values) if isinstance(n, int)}
+        self.group_sizes = sizes | {-1} if sizes else sizes  # one group needs no mention
+
+    def read(self, place: Place) -> Matrix:
+        if self.is_quantized(place):
+            matrix = self.read_quantized(place)
+            words = matrix.arrays[0]
+            found = [len(words) * 32 // FORMATS[matrix.format].bits, words.shape[1]]
+            if found != [place.inner, place.columns]:
+                raise ValueError(
+                    f"{matrix.name} holds a matrix of {found[0]} inputs and {found[1]} outputs, "
+                    f"but config.json needs {place.inner} and {place.columns}"
+                )
+            return matrix
+        weight = self.part(place, self.weight_suffix(place))
+        shape = [place.inner, place.columns]
+        weight.require_shape(shape if place.as_ours else shape[::-1], "config.json")
+        values = weight.of_dtype(*FLOATS)
+        return Matrix(weight.name, values.dtype.name, (values if place.as_ours else values.T,))
+
+    def is_quantized(self, place: Place) -> bool:
+        return bool(self.marker) and self.has(place, self.marker)
+
+    def read_quantized(self, place: Place) -> Matrix:
+        raise NotImplementedError
+
+    def warn(self, stacklevel: int) -> None:
+        """Of any doubt about what was read."""
+
+    def has(self, place: Place, suffix: str) -> bool:
+        return place.stem + suffix in self.tensors.names
+
+    def weight_suffix(self, place: Place) -> str:
+        """Stacked experts are mostly bare parameters."""
+        return "" if self.has(place, "") else ".weight"
+
+    def part(self, place: Place, suffix: str, dimensions: int = 2) -> Named:
+        name, stacked = place.stem + suffix, place.expert is not None
+        shape, leading = self.tensors.shape(name), [place.experts] * stacked
+        if len(shape) != stacked + dimensions or shape[:stacked] != leading or 0 in shape:
+            expected = ", ".join(map(str, [*leading, *"*" * dimensions]))
+            raise ValueError(f"{name} has shape {shape}, but config.json needs [{expected}]")
+        return self.tensors.read(name, place.expert)
+
+    def bits_of(self, words: Named, axis: int, inner: int) -> int:
+        bits = 32 * words.array.shape[axis] / inner
+        if bits not in (4, 8):
+            raise ValueError(
+                f"{words} has {bits:g} bits for each of the K = {inner} inputs in config.json, "
+                "but only 4 and 8 are supported"
+            )
+        return int(bits)
+
+    def require(self, spellings: str, *allowed: str) -> str:
+        """A setting, whose default is the first of those allowed."""
+        value: str = self.settings.get(spellings, "").lower() or allowed[0]
+        if value not in allowed:
+            key = spellings.replace(" ", " or ")
+            raise self.settings.error(f"{key} must be one of {list(allowed)}, but is {value!r}")
+        return value
+
+
+class Gptq(Storage):
+    marker = ".qweight"
+
+    def __init__(self, tensors: Tensors, settings: Settings) -> None:
+        super().__init__(tensors, settings)
+        label = self.require("checkpoint_format format", "gptq", "gptq_v2")
+        self._reader = _foreign.Gptq(label, symmetric=settings.get("sym", True))
+
+    def read_quantized(self, place: Place) -> Matrix:
+        parts = [self.part(place, suffix) for suffix in (".qweight", ".qzeros", ".scales")]
+        if self.has(place, ".g_idx") or self.settings.get("desc_act", False):
+            parts.append(self.part(place, ".g_idx", dimensions=1))
+        bits = self.bits_of(parts[0], 0, place.inner)
+        return self._reader.read(*parts, bits=bits, group_sizes=self.group_sizes)
+
+    def warn(self, stacklevel: int) -> None:
+        self._reader.warn(stacklevel + 1)
+
+
+class Awq(Storage):
+    marker = ".qweight"
+
+    def __init__(self, tensors: Tensors, settings: Settings) -> None:
+        super().__init__(tensors, settings)
+        self.require("version format", "gemm")
+
+    def read_quantized(self, place: Place) -> Matrix:
+        parts = [self.part(place, suffix) for suffix in (".qweight", ".qzeros", ".scales")]
+        return _foreign.read_awq(*parts, group_sizes=self.group_sizes)
+
+
+class CompressedTensors(Storage):
+    marker = ".weight_packed"
+
+    def __init__(self, tensors: Tensors, settings: Settings) -> None:
+        super().__init__(tensors, settings)
+        self.require("format", "pack-quantized", "mixed-precision")
+        if settings.get("transform_config", {}):
+            raise settings.error("transform_config rotates the weights, which is not supported")
+        schemes = _values_of("weights", settings.values)
+        symmetric = [flag for scheme in schemes for flag in _values_of("symmetric", scheme)]
+        self._needs_zero_points = bool(symmetric) and not any(symmetric)
+
+    def read_quantized(self, place: Place) -> Matrix:
+        parts = [self.part(place, suffix) for suffix in (".weight_packed", ".weight_scale")]
+        if self.has(place, ".weight_zero_point") or self._needs_zero_points:
+            parts.append(self.part(place, ".weight_zero_point"))
+        sizes = self.group_sizes
+        if self.has(place, ".weight_g_idx"):
+            g_idx = self.part(place, ".weight_g_idx", dimensions=1)
+            sizes = {_foreign.group_size_in(g_idx, place.inner)}
+        bits = self.bits_of(parts[0], 1, place.inner)
+        return _foreign.read_compressed_tensors(*parts, bits=bits, group_sizes=sizes)
+
+
+class Fp8(Storage):
+    def __init__(self, tensors: Tensors, settings: Settings) -> None:
+        super().__init__(tensors, settings)
+        block_size = settings.get("weight_block_size", [128, 128])
+        name = f"{settings.origin}: weight_block_size"
+        self._block_size = _foreign.checked_block_size(name, block_size)
+
+    def is_quantized(self, place: Place) -> bool:
+        return self.has(place, self.weight_suffix(place) + "_scale_inv")
+
+    def read_quantized(self, place: Place) -> Matrix:
+        suffix = self.weight_suffix(place)
+        weight, scales = self.part(place, suffix), self.part(place, suffix + "_scale_inv")
+        weight.of_dtype("float8_e4m3fn")
+        return _foreign.read_fp8(weight, scales, block_size=self._block_size)
+
+
+class Mxfp4(Storage):
+    marker = "_blocks"
+
+    def read_quantized(self, place: Place) -> Matrix:
+        blocks = self.part(place, "_blocks", dimensions=3)
+        return _foreign.read_mxfp4(blocks, self.part(place, "_scales"))
+
+
+METHODS: dict[str, type[Storage]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "mxfp4": Mxfp4,
+}
+
+
+def open_storage(folder: Folder, config: Settings) -> Storage:
+    settings = Settings(config.get("quantization_config", {}), config.origin)
+    if not settings.values and folder.find("quantize_config.json"):
+        settings = folder.settings("quantize_config.json")
+    method = settings.get("quant_method", "gptq")  # older GPTQ folders name none
+    if method not in METHODS:
+        raise settings.error(f"quant_method must be one of {list(METHODS)}, but is {method!r}")
+    named = settings.get("model_file_base_name", "")
+    base_name = named if named and folder.find(f"{named}.safetensors") else "model"
+    return (METHODS[method] if settings.values else Storage)(Tensors(folder, base_name), settings)
+
+
+def _values_of(key: str, tree: Any) -> Iterator[Any]:
+    """At any depth of dicts."""
+    for name, value in tree.items() if isinstance(tree, dict) else ():
+        if name == key:
+            yield value
+        else:
+            yield from _values_of(key, value)

@@ -1,0 +1,264 @@
+"""MoE.from_pretrained: its options and its refusals. test_pretrained_peers.py has the families."""
+
+import json
+import re
+import sys
+import tracemalloc
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import paddle
+import pytest
+
+from paddle_moe_ext import MoE, QuantizedExperts, quantize_experts
+from paddle_moe_ext.weights import SideBySideLayer
+from paddle_moe_ext.weights.interface import expand
+from support.checkpoints import BLOCK, QUANTIZED, Checkpoint
+from support.reference import cast, widen
+
+DOWN = f"{BLOCK}experts.2.down_proj"
+
+
+def values_of(weight):
+    return widen(weight.numpy()) if isinstance(weight, paddle.Tensor) else expand(weight, "float64")
+
+
+def assert_holds(layer, checkpoint, experts=None):
+    for weight, projections in (layer.gate_up, ["gate", "up"]), (layer.down, ["down"]):
+        expected = checkpoint.stacked(*projections, experts=experts)
+        np.testing.assert_array_equal(np.asarray(values_of(weight)), expected)
+    np.testing.assert_array_equal(
+        layer.router.weight.numpy(), np.float32(checkpoint.weights["gate"])
+    )
+
+
+def shard_by_expert(name):
+    return f"{name.split('.')[5] if '.experts.' in name else 'rest'}.safetensors"
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "float16", "float32", *QUANTIZED])
+def test_each_storage_is_exact_and_can_be_rebuilt(device, tmp_path, storage):
+    checkpoint = Checkpoint(storage)
+    layer = MoE.from_pretrained(checkpoint.save(tmp_path, shard_by_expert), 0)
+    assert_holds(layer, checkpoint)
+
+    def blank(weight):
+        if isinstance(weight, QuantizedExperts):
+            return QuantizedExperts(weight.shape, None, weight.group_size, format=weight.format)
+        assert str(weight.dtype) == f"paddle.{storage}"
+        return paddle.zeros(weight.shape, storage)
+
+    roles = "gate_up", "down", "shared_gate_up", "shared_down"
+    weights = {role: blank(getattr(layer, role)) for role in roles}
+    rebuilt = MoE(64, 32, 4, 2, shared_inner=32, shared_gate=True, normalize=False, **weights)
+    paddle.save(layer.state_dict(), str(tmp_path / "state"))
+    assert rebuilt.set_state_dict(paddle.load(str(tmp_path / "state"))) == ([], [])
+    x = paddle.randn([5, 64])
+    np.testing.assert_array_equal(rebuilt(x)[0].numpy(), layer(x)[0].numpy())
+
+
+@pytest.mark.parametrize(
+    ("storage", "dtype", "held"),
+    [
+        ("float32", "bfloat16", "bfloat16"),
+        ("bfloat16", paddle.float16, "float16"),
+        ("bfloat16", "float64", "float64"),
+        ("float64", "float32", "float32"),
+    ],
+)
+def test_float_experts_take_the_dtype(tmp_path, storage, dtype, held):
+    checkpoint = Checkpoint(storage)
+    layer = MoE.from_pretrained(checkpoint.save(tmp_path), 0, dtype=dtype)
+    expected = cast(checkpoint.stacked("down"), held)
+    np.testing.assert_array_equal(layer.down.numpy(), expected, strict=True)
+    assert layer(paddle.randn([3, 64]).astype(held))[0].dtype == layer.down.dtype
+
+
+def test_bits_quantise_what_is_in_float(tmp_path):
+    checkpoint = Checkpoint("gptq")
+    for expert in range(4):
+        checkpoint.put(f"experts.{expert}.down_proj", 32, 64, "bfloat16")
+    layer = MoE.from_pretrained(checkpoint.save(tmp_path), 0, bits=8, group_size=16)
+    assert (layer.gate_up.bits, layer.down.bits, layer.down.group_size) == (4, 8, 16)
+    expected = quantize_experts(checkpoint.stacked("down"), 8, 16).dequantize()
+    np.testing.assert_array_equal(layer.down.dequantize().numpy(), expected.numpy())
+
+
+@pytest.mark.parametrize("up", [("gptq", 8), ("float32",)])
+def test_each_projection_may_be_stored_in_its_own_way(tmp_path, up):
+    checkpoint = Checkpoint("gptq", experts=8)
+    checkpoint.put("gate", 64, 8, "gptq")
+    for expert in range(8):
+        checkpoint.put(f"experts.{expert}.up_proj", 64, 32, *up)
+    layer = MoE.from_pretrained(checkpoint.save(tmp_path), 0)
+    assert isinstance(layer.gate_up, SideBySideLayer)
+    assert any(key.startswith("gate_up.up") for key in layer.state_dict())
+    assert_holds(layer, checkpoint)
+
+
+@pytest.mark.parametrize("storage", ["gptq", "awq", "compressed-tensors"])
+def test_the_config_settles_a_short_last_group(tmp_path, storage):
+    checkpoint = Checkpoint(storage, hidden=192, group_size=128)
+    assert_holds(MoE.from_pretrained(checkpoint.save(tmp_path), 0), checkpoint)
+
+
+def test_an_old_gptq_folder(tmp_path):
+    checkpoint = Checkpoint("gptq")
+    checkpoint.tensors[f"{DOWN}.bias"] = np.zeros(64, np.float16)
+    del checkpoint.config["quantization_config"]
+    (checkpoint.save(tmp_path) / "model.safetensors").rename(tmp_path / "4bit.safetensors")
+    settings = {"bits": 4, "group_size": 32, "model_file_base_name": "4bit"}
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
+    assert_holds(MoE.from_pretrained(tmp_path, 0), checkpoint)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("label", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("word", [0x77777777, 0x88888888])
+def test_a_symmetric_gptq_file_shows_its_format(tmp_path, label, word):
+    checkpoint = Checkpoint("gptq")
+    checkpoint.config["quantization_config"] |= {"sym": True, "checkpoint_format": label}
+    for name, tensor in checkpoint.tensors.items():
+        if name.endswith("qzeros"):
+            tensor.view(np.uint32)[:] = word
+    assert (MoE.from_pretrained(checkpoint.save(tmp_path), 0).down.zero_points.numpy() == 8).all()
+
+
+def test_a_rank_opens_only_its_own_experts(tmp_path, monkeypatch):
+    """The group is a stand-in: loading sends nothing."""
+    monkeypatch.setattr(paddle.distributed.communication.group.Group, "__init__", lambda _: None)
+    rank = type("Rank", (paddle.distributed.communication.group.Group,), {"rank": 1, "nranks": 2})
+    checkpoint = Checkpoint()
+    (checkpoint.save(tmp_path, shard_by_expert) / "1.safetensors").unlink()
+    assert_holds(MoE.from_pretrained(tmp_path, 0, group=rank()), checkpoint, experts=[2, 3])
+    rank.nranks = 3
+    with pytest.raises(ValueError, match="3 ranks of group must divide the 4 experts"):
+        MoE.from_pretrained(tmp_path, 0, group=rank())
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "awq"])
+def test_at_most_two_experts_are_in_memory_beside_the_layer(tmp_path, storage):
+    """The layer's own memory is not Python's, and so is not traced."""
+    checkpoint = Checkpoint(storage, experts=8, hidden=512, inner=512)
+    expert = sum(t.nbytes for name, t in checkpoint.tensors.items() if ".experts.0." in name)
+    MoE.from_pretrained(checkpoint.save(tmp_path), 0)  # for its imports
+    tracemalloc.start()
+    try:
+        MoE.from_pretrained(tmp_path, 0)
+        assert expert / 3 < tracemalloc.get_traced_memory()[1] < 2 * expert
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_name_goes_to_the_hub(tmp_path, monkeypatch):
+    """With a stand-in for huggingface_hub."""
+    checkpoint, asked = Checkpoint(), []
+    checkpoint.tensors["lm_head.weight"] = np.zeros(1)
+    checkpoint.save(tmp_path, lambda name: f"{name.split('.')[0]}-part.safetensors")
+
+    def download(model, file):
+        asked.append((model, file))
+        (tmp_path / file).stat()
+        return tmp_path / file
+
+    errors = SimpleNamespace(EntryNotFoundError=FileNotFoundError)
+    hub = SimpleNamespace(hf_hub_download=download, errors=errors)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    assert_holds(MoE.from_pretrained("owner/model", 0), checkpoint)
+    assert ("owner/model", "model-part.safetensors") in asked
+    assert ("owner/model", "lm_head-part.safetensors") not in asked
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(ImportError, match="pip install huggingface_hub"):
+        MoE.from_pretrained("owner/model", 0)
+    with pytest.raises(FileNotFoundError, match="neither a folder nor a name"):
+        MoE.from_pretrained(tmp_path / "absent", 0)
+
+
+def with_config(**changes):
+    return lambda checkpoint: checkpoint.config.update(changes)
+
+
+def with_method(**changes):
+    return lambda checkpoint: checkpoint.config["quantization_config"].update(changes)
+
+
+def with_tensor(name, array):
+    return lambda checkpoint: checkpoint.tensors.update({name: array})
+
+
+def without(name):
+    return lambda checkpoint: checkpoint.tensors.pop(name)
+
+
+def dense(checkpoint):
+    checkpoint.tensors.clear()
+    checkpoint.put("down_proj", 32, 64, "float32")
+
+
+FLOAT, PACKED = "bfloat16", "compressed-tensors"
+REFUSALS = [
+    (FLOAT, with_config(model_type="llama"), "config.json: model_type must be .* but is 'llama'"),
+    (FLOAT, with_config(hidden_act="mish"), "config.json: hidden_act must be .* but is 'mish'"),
+    (FLOAT, with_config(hidden_size="64"), "config.json: hidden_size must be of type int"),
+    (FLOAT, with_config(num_experts=0), "config.json: the block's sizes must be positive"),
+    (FLOAT, with_config(num_experts=3), r"mlp.gate.weight has shape \[4, 64\].* needs \[3, 64\]"),
+    (FLOAT, with_config(num_experts_per_tok=5), "config.json: .*k must be"),
+    (FLOAT, with_config(moe_intermediate_size=16), r"experts.0.gate_proj.weight has shape \[32"),
+    (FLOAT, dense, "layer 0 of .* is dense: it has model.layers.0.mlp.down_proj.weight"),
+    (FLOAT, without(f"{DOWN}.weight"), f"has no tensor {DOWN}.weight"),
+    (FLOAT, with_tensor(f"{DOWN}.bias", np.ones(64)), f"{DOWN}.bias has no place"),
+    (FLOAT, with_tensor(f"{BLOCK}experts.4.up_proj.weight", np.ones(1)), "experts.4.* no place"),
+    (FLOAT, with_tensor(f"{DOWN}.weight", np.ones((64, 32), np.int8)), f"{DOWN}.* but is int8"),
+    (FLOAT, with_tensor(f"{DOWN}.weight", np.ones((64, 32), ml_dtypes.float8_e5m2)), "F8_E5M2"),
+    (FLOAT, with_tensor(f"{DOWN}.weight", np.full((64, 32), 1e300)), f"{DOWN}.* must be finite"),
+    ("fp8", with_config(quantization_config=None), "gate_proj.weight must be .* is float8_e4m3fn"),
+    ("fp8", with_method(weight_block_size=[32, 32]), r"scale_inv has shape \[1, 1\]"),
+    ("fp8", with_method(weight_block_size=None), "config.json: weight_block_size must be"),
+    ("gptq", with_method(quant_method="hqq"), "config.json: quant_method must be .* is 'hqq'"),
+    ("gptq", with_method(checkpoint_format="marlin"), "config.json: checkpoint_format .*'marlin'"),
+    ("gptq", with_method(desc_act=True), "has no tensor .*gate_proj.g_idx"),
+    ("gptq", with_method(group_size=16), r"gate_proj.scales has 2 groups .*16\]"),
+    ("gptq", with_tensor(f"{DOWN}.g_idx", np.arange(32) % 2), f"{DOWN}.g_idx puts.*desc_act"),
+    ("gptq", with_tensor(f"{DOWN}.qweight", np.ones((3, 64), np.int32)), f"{DOWN}.* has 3 bits"),
+    ("gptq", with_tensor(f"{DOWN}.scales", np.ones(64)), rf"{DOWN}.scales has shape \[64\]"),
+    ("gptq", lambda c: c.put("experts.2.down_proj", 32, 64, "gptq", 8), f"alike, but {DOWN}"),
+    ("awq", with_method(version="gemv"), "config.json: version .* but is 'gemv'"),
+    ("awq", with_config(moe_intermediate_size=16), "gate_proj.qweight holds .* 32 outputs"),
+    (PACKED, with_method(format="nvfp4-pack-quantized"), "config.json: format must be"),
+    (PACKED, with_method(transform_config={"config_groups": {}}), "config.json: transform_config"),
+    (PACKED, without(f"{DOWN}.weight_zero_point"), f"has no tensor {DOWN}.weight_zero_point"),
+    (PACKED, with_tensor(f"{DOWN}.weight_g_idx", np.arange(32) % 2), "weight_g_idx puts row 1"),
+]
+
+
+@pytest.mark.parametrize(("storage", "change", "message"), REFUSALS)
+def test_a_checkpoint_is_refused_by_name(tmp_path, storage, change, message):
+    change(checkpoint := Checkpoint(storage))
+    with pytest.raises(ValueError, match=message):
+        MoE.from_pretrained(checkpoint.save(tmp_path), 0)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors.index.json", "2.safetensors"])
+def test_a_damaged_file_is_named(tmp_path, file):
+    path = Checkpoint().save(tmp_path, shard_by_expert) / file
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=re.escape(str(path))):
+        MoE.from_pretrained(tmp_path, 0)
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match=f"has no {file.removesuffix('.index.json')}"):
+        MoE.from_pretrained(tmp_path, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layer": 1}, "has no layer 1: no tensor begins with model.layers.1.mlp"),
+        ({"layer": 0, "dtype": "int32"}, "dtype must be float16 or .* but is int32"),
+        ({"layer": 0, "bits": 3}, "bits must be 4 or 8"),
+        ({"layer": 0, "bits": 4, "group_size": 12}, "group_size must be -1 or"),
+    ],
+)
+def test_an_argument_is_refused(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        MoE.from_pretrained(Checkpoint().save(tmp_path), **options)
