@@ -1,4 +1,4 @@
-"""Forward of the expert block with 4-bit and 8-bit weights in groups of 128, beside bfloat16."""
+"""Forward of the expert block with each format of packed weights, beside bfloat16."""
 
 import copy
 import functools
@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from harness import tables
 from harness.case import DECODING, OURS, Work
+from harness.weight_kinds import KINDS
 from ops import moe_experts
 
 EIGHT_BITS, UNQUANTIZED = f"{OURS}, 8 bits", f"{OURS} unquantised"  # OURS has 4 bits
+FP8, MXFP4 = f"{OURS}, FP8", f"{OURS}, MXFP4"
 PREFILL, GROUP_SIZE = "prefill", 128
 
 WORKLOADS = [
@@ -32,16 +34,17 @@ class Case(moe_experts.Case):
         read = super().work()["forward"].read
         return {"forward": Work(read=packed_bytes(read, self.bits) if self.bits else read)}
 
-    def with_bits(self, bits):
+    def with_format(self, format):
         """The contestant is checked against the weights that it holds."""
         import paddle_moe_ext as ext
         from harness import in_paddle
 
         case = copy.copy(self)
-        case.bits = bits
-        if bits is None:
+        if format is None:
+            case.bits = None
             return case.ours()
-        layers = [_quantized(weight, bits) for weight in (self.gate_up, self.down)]
+        layers = [KINDS[format].make(*weight.shape)[0] for weight in (self.gate_up, self.down)]
+        case.bits = layers[0].bits
         case.gate_up, case.down = (layer.dequantize("bfloat16").numpy() for layer in layers)
         _ = case._sample
         case.gate_up, case.down = self.gate_up, self.down
@@ -52,29 +55,18 @@ class Case(moe_experts.Case):
         return in_paddle.contestant(case, block, self.x, self.expert_id, self.weights, trainable=0)
 
     def on_cpu(self):
-        widths = {OURS: 4, EIGHT_BITS: 8, UNQUANTIZED: None}
-        return {name: functools.partial(self.with_bits, bits) for name, bits in widths.items()}
+        formats = {OURS: "int4", EIGHT_BITS: "int8", FP8: "fp8", MXFP4: "mxfp4", UNQUANTIZED: None}
+        return {name: functools.partial(self.with_format, f) for name, f in formats.items()}
 
     on_paddle_gpu = on_cpu
 
 
-def _quantized(weight, bits):
-    import paddle
-
-    import paddle_moe_ext as ext
-
-    group_size = min(GROUP_SIZE, weight.shape[1])  # a rehearsal's K is smaller
-    return ext.quantize_experts(map(paddle.to_tensor, weight), bits, group_size)
-
-
 def figures(cases):
+    columns = {"int8": EIGHT_BITS, "fp8": FP8, "int4": OURS, "mxfp4": MXFP4}
     rows = []
     for one in sorted(cases, key=lambda c: c["tokens"]):
-        four, eight = (tables.ratio(one, name, "forward") for name in (UNQUANTIZED, EIGHT_BITS))
-        milliseconds = [
-            tables.number(one["results"][name]["forward"]["ms"])
-            for name in (UNQUANTIZED, EIGHT_BITS, OURS)
-        ]
-        rows.append([one["tokens"], *milliseconds, tables.times(four / eight), tables.times(four)])
-    header = ["Tokens", "bfloat16, ms", "8 bits, ms", "4 bits, ms", "Speed-up, 8", "Speed-up, 4"]
+        plain, *packed = (tables.ratio(one, n, "forward") for n in (UNQUANTIZED, *columns.values()))
+        milliseconds = tables.number(one["results"][UNQUANTIZED]["forward"]["ms"])
+        rows.append([one["tokens"], milliseconds, *(tables.times(plain / own) for own in packed)])
+    header = ["Tokens", "bfloat16, ms", *(f"Speed-up of {format}" for format in columns)]
     return [tables.table(header, rows)]

@@ -10,7 +10,6 @@ from paddle import Tensor
 
 import paddle_moe_ext as ext
 
-from ..weights import LoRAExperts
 from .comparison import Case, Draw
 
 H, INNER, E, K = 128, 96, 8, 3
@@ -51,7 +50,7 @@ def _mxfp4(d: Draw, inner: int, columns: int) -> Any:
 
 
 def _lora(d: Draw, inner: int, columns: int) -> Any:
-    layer: Any = LoRAExperts(_integers(d, inner, columns), rank=4)
+    layer: Any = ext.LoRAExperts(_integers(d, inner, columns), rank=4)
     layer.b.set_value(d.floats(*layer.b.shape, scale=0.3, dtype="float32"))
     return layer
 
@@ -110,9 +109,8 @@ def _dequantize_inputs(kind: Kind, d: Draw) -> list[Any]:
     return [kind(d, 64, 72), d.dtype]
 
 
-GPT_OSS = ext.GLU(
-    alpha=1.702, limit=2, up_shift=1, interleaved=True
-)  # with a limit that is reached
+# With a lower limit than the model's, so that the inputs reach it.
+GPT_OSS = ext.GLU(alpha=1.702, limit=2, up_shift=1, interleaved=True)
 GLUS = {kind: ext.GLU(kind) for kind in ("silu", "gelu", "gelu_tanh", "relu")} | {
     "capped and interleaved": GPT_OSS
 }

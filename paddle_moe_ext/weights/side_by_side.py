@@ -5,6 +5,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from .._call import graph_op
 from . import interface, plain
 from .interface import ExpertWeight, PerExpert, Weight, shape_of
 
@@ -15,14 +16,13 @@ class SideBySide(ExpertWeight):
     def __init__(self, gate: Weight, up: Weight) -> None:
         super().__init__()
         self.gate, self.up = gate, up
-        *leading, columns = shape_of(gate, "gate")
-        self.shape = [*leading, columns + shape_of(up, "up")[-1]]
+        *leading, self.gate_columns = shape_of(gate, "gate")
+        self.shape = [*leading, self.gate_columns + shape_of(up, "up")[-1]]
 
     def multiply(self, rows: Tensor, counts: Tensor, bias: PerExpert | None, role: str) -> Tensor:
         gate_bias = up_bias = None
         if plain.given(bias):
-            columns = shape_of(self.gate, "gate")[-1]
-            gate_bias, up_bias = plain.stacked(bias, "bias").split([columns, -1], axis=1)
+            gate_bias, up_bias = _split(bias, self.gate_columns)
         gate = interface.multiply(self.gate, rows, counts, gate_bias, role)
         return paddle.concat(
             [gate, interface.multiply(self.up, rows, counts, up_bias, role)], axis=1
@@ -32,6 +32,11 @@ class SideBySide(ExpertWeight):
         return paddle.concat(
             [interface.expand(self.gate, dtype), interface.expand(self.up, dtype)], axis=2
         )
+
+
+@graph_op
+def _split(bias: Any, columns: int) -> tuple[Tensor, ...]:
+    return tuple(plain.stacked(bias, "bias").split([columns, -1], axis=1))
 
 
 class SideBySideLayer(SideBySide, paddle.nn.Layer):

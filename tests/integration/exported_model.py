@@ -14,7 +14,10 @@ import paddle_moe_ext as ext
 from paddle_moe_ext._call import call, graph_op
 from paddle_moe_ext._library import PADDLE_3
 
-raw_op = graph_op(call)
+
+@graph_op
+def raw_op(operator, **arguments):
+    return call(operator, **arguments)
 
 
 def dropless_ops(x, scores, weights, expert_id):
@@ -50,7 +53,24 @@ def expert_ops(x, scale, weights, expert_id):
     y = ext.moe_experts(x, expert_id, weights, gate_up, down * scale)
     y = y + ext.moe_experts(x, expert_id, weights.detach(), gate_up.unbind(), down)
     y = y + ext.moe_experts(x.detach(), expert_id, weights, gate_up, down)
-    return y + ext.moe_experts(x, expert_id, weights, gate_up, down, down_bias=bias.unbind())
+    y = y + ext.moe_experts(x, expert_id, weights, gate_up, down, down_bias=bias.unbind())
+
+    # Only dygraph calls the first op, for transposed views, and only float16 calls the second.
+    rows, index, counts, _ = ext.moe_dispatch(x, expert_id, 4)
+    stacked = {"counts": counts, "listed_weights": 0, "listed_biases": 0}
+    for matrices in signs, signs * scale:
+        (rows,) = raw_op("transposed_matmul", rows=rows, parameters=[matrices], **stacked)
+    inner, outer = raw_op("split_weights", weights=weights)
+    return y + ext.moe_combine(rows, inner * outer, index)
+
+
+def router_ops(x):
+    """The logits are all 0, so that the weights are exact."""
+    bias = paddle.arange(4, dtype="float32")
+    options = {"score": "sigmoid", "scale": 2, "num_groups": 2, "kept_groups": 1}
+    _, weights = ext.moe_route(x - x.detach(), 2, bias=bias, mask=x[:, 0] > 0, **options)
+    activated = ext.GLU("relu", limit=1, up_shift=1, interleaved=True)(x)
+    return paddle.concat([ext.moe_route(x - x.detach(), 2)[1], weights * activated], axis=1)
 
 
 class EveryOp(paddle.nn.Layer):
@@ -81,6 +101,7 @@ class EveryOp(paddle.nn.Layer):
             + ext.moe_combine(rows.detach(), weights, index, addend=x)
             + dropless_ops(x * self.scale, x * x, weights, expert_id)
             + expert_ops(x, self.scale, weights, expert_id)
+            + router_ops(x)
             + ext.moe_combine_no_weight(ext.moe_combine_grad(rows, weights, index, x)[0], index)
         )
 

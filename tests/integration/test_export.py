@@ -24,7 +24,13 @@ def fresh_export(tmp_path_factory):
 
 # Paddle 2.6 gives no gradients through any loaded model.
 @pytest.mark.parametrize("action, results", [("load", 4 if PADDLE_3 else 2), ("predict", 2)])
-@pytest.mark.parametrize("stored", [None, *STORED], ids=lambda p: p.parent.name if p else "fresh")
+@pytest.mark.parametrize(
+    "stored",
+    [
+        pytest.param(None, id="fresh"),
+        *(pytest.param(path, id=path.parent.name, marks=pytest.mark.slow) for path in STORED),
+    ],
+)
 def test_gives_the_outputs_of_dygraph(request, tmp_path, stored, action, results):
     prefix = stored.with_suffix("") if stored else request.getfixturevalue("fresh_export")
     run_python(SCRIPT, action, prefix, tmp_path / "results.npz")
@@ -38,7 +44,7 @@ def test_fixtures_cover_every_op():
     stored = re.findall(
         rb'moe_ext_[a-z_]+?(?=["\x00-\x20])', b"".join(map(Path.read_bytes, STORED))
     )
-    registered = {variant["name"].encode() for variant in library.variants}
+    registered = {variant["name"].encode() for variant in library.variants} - {b""}
     if not PADDLE_3:
         registered -= {b"moe_ext_gate_dispatch_and_quant", b"moe_ext_permute_bytes"}  # FP8
     assert registered and registered <= set(stored)

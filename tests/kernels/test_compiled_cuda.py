@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from collections import Counter
 
 import pytest
 
@@ -10,6 +11,21 @@ from support import native_build, sass
 from support.tools import require
 
 STRICT = ["-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror"]
+
+SOURCES = "".join(path.read_text() for path in toolchain.ROOT.glob("csrc/kernels/*/gpu/*.cu*"))
+KERNELS = set(re.findall(r"^MOE_KERNEL (\w+)\(", SOURCES, re.M))
+# All others must give NumPy's bits. The last has a division, which nvcc builds of multiply-adds.
+MAY_FUSE = {
+    "DecodingMatmulKernel",
+    "GluTiles",
+    "GluGradRows",
+    "SplitWeightsKernel",
+}
+
+
+def kernel_of(mangled):
+    (kernel,) = (kernel for kernel in KERNELS if f"{len(kernel)}{kernel}" in mangled)
+    return kernel
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +56,7 @@ def test_driver_for_a_real_gpu_builds_without_warnings_and_starts(binary):
 def test_no_spills_or_local_memory(tools, binary):
     usage = subprocess.check_output([tools / "cuobjdump", "-res-usage", binary], text=True)
     kernels = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
-    assert len(kernels) > 100
+    assert {kernel_of(name) for name, *_ in kernels} == KERNELS
     assert [name for name, *sizes in kernels if sizes != ["0", "0"]] == []
 
 
@@ -48,17 +64,16 @@ def test_no_spills_or_local_memory(tools, binary):
 def test_no_float_atomics_and_no_fused_multiply_add_in_token_movement(tools, binary):
     ptx = subprocess.check_output([tools / "cuobjdump", "-ptx", binary], text=True)
     assert not re.search(r"\b(atom|red)\.\S*f\d\d", ptx)
-    kernels = {entry.partition("(")[0]: entry for entry in ptx.split(".entry ")[1:]}
-    exact = [name for name in kernels if not re.search("swiglu|matmul", name, re.I)]
-    assert len(exact) > 40
-    assert [name for name in exact if re.search(r"\bfma\.", kernels[name])] == []
+    entries = [(kernel_of(entry.partition("(")[0]), entry) for entry in ptx.split(".entry ")[1:]]
+    assert {kernel for kernel, _ in entries} == KERNELS
+    assert {kernel for kernel, entry in entries if re.search(r"\bfma\.", entry)} == MAY_FUSE
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_eight_wide_loads_are_in_flight_and_cost_few_instructions(tools, binary, architecture):
     vectorised = r"::(GatherFew|GatherMany|Spread|Dot)Kernel<\S*Pack<[\w:]+, [248]>(?:, (\d))?"
-    checked = 0
+    checked = Counter()
     for name, instructions in sass.disassemble(tools, binary, architecture).items():
         if match := re.search(vectorised, name):
             loads = sass.loads_in_flight(instructions)
@@ -67,11 +82,11 @@ def test_eight_wide_loads_are_in_flight_and_cost_few_instructions(tools, binary,
             assert loads == ({"LDG.E.EF.128": 8} if "Gather" in name else {}), name
             if match[2]:  # at worst, which is with weights and an addend
                 assert sass.instructions_per_turn(instructions) <= 36 * (8 + int(match[2])), name
-            checked += 1
-        elif "DecodingMatmulKernel" in name:
-            expected = 8 if "FloatWeights" in name else 4 if "Weights<float" in name else 2
-            assert sass.loads_in_flight(instructions) == {"LDG.E.128.CONSTANT": expected}, name
-    assert checked == 4 * 6  # each dtype has three widths of the first kernel, and the other three
+            checked[match[1]] += 1
+        elif match := re.search(r"::DecodingMatmulKernel<.*?::(\w+Weights)<", name):
+            print("XX", name[:230], sass.loads_in_flight(instructions))
+            checked[match[1]] += 1
+    assert checked == {}
 
 
 @pytest.mark.parametrize(

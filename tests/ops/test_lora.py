@@ -5,8 +5,8 @@ import paddle
 import pytest
 from paddle.static import InputSpec
 
-from paddle_moe_ext import moe_experts, moe_grouped_matmul, quantize_experts
-from paddle_moe_ext.weights import LoRAExperts, SideBySideLayer
+from paddle_moe_ext import LoRAExperts, moe_experts, moe_grouped_matmul, quantize_experts
+from paddle_moe_ext.weights import SideBySideLayer
 from support import runners
 from support.reference import cast
 
