@@ -13,7 +13,7 @@ from ._call import graph_op
 from ._paddle_private import ExactStateLayer, as_parameter
 from .functional import moe_balance_loss, moe_experts, moe_route, moe_z_loss
 from .functional._attributes import checked_attributes
-from .functional._expert_parallel import check_group
+from .functional._expert_parallel import own_experts
 from .functional._router_tensors import (
     check_floats,
     check_mask,
@@ -109,13 +109,8 @@ class MoE(paddle.nn.Layer):
         ):
             raise ValueError("a shared gate or shared weights need shared_inner")
         self.activation, self.group = activation, group
-        rank, ranks = 0, 1
-        if group is not None:
-            check_group(group)
-            rank, ranks = group.rank, group.nranks
-        if num_experts % ranks:
-            raise ValueError(f"{num_experts} experts cannot be divided among {ranks} ranks")
-        local = num_experts // ranks
+        own = own_experts(self.num_experts, group)
+        local = len(own)
         self._shapes = {
             "gate_up": [local, hidden, 2 * inner],
             "down": [local, inner, hidden],
@@ -132,9 +127,9 @@ class MoE(paddle.nn.Layer):
         for name, weight in given.items():
             if weight is None and name in _ROUTED:
                 # Equal seeds give the ranks equal routers, and must not give them equal experts.
-                for turn in range(ranks):
+                for first in range(0, self.num_experts, local):
                     drawn = _random(self._shapes[name], dtype)
-                    weight = drawn if turn == rank else weight
+                    weight = drawn if first == own.start else weight
             elif weight is None and shared_inner:
                 weight = _random(self._shapes[name], dtype)
             setattr(self, name, as_parameter(weight) if isinstance(weight, Tensor) else weight)
@@ -221,7 +216,7 @@ class MoE(paddle.nn.Layer):
                 f"counts must have shape [{self.num_experts}], but has {list(counts.shape)}"
             )
         counts = counts.detach().astype("float64").clone()
-        if self.group is not None:
+        if self.group is not None and self.group.nranks > 1:
             dist.all_reduce(counts, group=self.group)
         direction = paddle.sign(counts.sum() - self.num_experts * counts).astype("float32")
         bias = self.router.choice_bias

@@ -10,7 +10,7 @@ import paddle
 
 from .. import _arguments
 from .._paddle_private import as_parameter
-from ..functional._expert_parallel import check_group
+from ..functional._expert_parallel import own_experts
 from ..quantization import QuantizedExperts, _host
 from ..quantization._format import FORMATS, values_per_word
 from ..quantization._host import Matrix
@@ -38,10 +38,8 @@ def load_moe(
     group: Any,
 ) -> _Layer:
     """``MoE.from_pretrained``, for the class `cls`."""
-    layer, dtype = (
-        _arguments.integer("layer", layer),
-        _arguments.dtype_name(paddle.empty([1], dtype)),
-    )
+    layer = _arguments.integer("layer", layer)
+    dtype = _arguments.dtype_name(paddle.empty([1], dtype))
     if dtype not in FLOATS:
         raise ValueError(f"dtype must be {' or '.join(FLOATS)}, but is {dtype}")
     rounding = None
@@ -52,7 +50,7 @@ def load_moe(
     config = folder.settings("config.json")
     family = family_of(config)
     options = family.options(config)
-    own = _own_experts(options["num_experts"], group)
+    own = own_experts(options["num_experts"], group)
     block = _Block(open_storage(folder, config), family.names, layer, options, own)
 
     small = block.small_tensors()
@@ -210,13 +208,3 @@ def _cast(tensor: Named, dtype: str) -> np.ndarray:
     if dtype == "float16" or values.itemsize < tensor.array.itemsize:
         require_finite(tensor.name, values)
     return values
-
-
-def _own_experts(experts: int, group: Any) -> range:
-    if group is None:
-        return range(experts)
-    check_group(group)
-    share, left_over = divmod(experts, group.nranks)
-    if left_over:
-        raise ValueError(f"the {group.nranks} ranks of group must divide the {experts} experts")
-    return range(group.rank * share, (group.rank + 1) * share)

@@ -39,7 +39,7 @@ def across_ranks(
     """`block(x, local_ids, weights)` runs this rank's experts on the tokens that it receives."""
     if not paddle.in_dynamic_mode():
         raise RuntimeError("experts on several ranks run in dygraph only, not under to_static")
-    check_group(group)
+    rank_in(group)
     try:
         dtype = autocast.matmul_dtype(_arguments.tensor("x", x))
         x = autocast.cast(x, dtype)
@@ -65,11 +65,24 @@ def across_ranks(
     return moe_combine_no_weight(results, index, addend=addend)
 
 
-def check_group(group: Any) -> None:
+def rank_in(group: Any) -> int:
+    """Paddle's own ``group.rank`` is -1 also for the member of a group of one."""
     if not isinstance(group, dist.communication.group.Group):
         raise TypeError(f"group must be a paddle.distributed group, but is {type(group).__name__}")
-    if group.rank < 0:
+    if dist.get_rank() not in group.ranks:
         raise ValueError("this rank is no member of group")
+    return int(group.ranks.index(dist.get_rank()))
+
+
+def own_experts(experts: int, group: Any) -> range:
+    """The ids of those that this rank holds."""
+    if group is None:
+        return range(experts)
+    rank = rank_in(group)
+    share, left_over = divmod(experts, group.nranks)
+    if left_over:
+        raise ValueError(f"{experts} experts cannot be divided among {group.nranks} ranks")
+    return range(rank * share, (rank + 1) * share)
 
 
 def _ids_on_host(x: Tensor, expert_id: Tensor, weights: Tensor, experts: int) -> np.ndarray:

@@ -102,7 +102,11 @@ def check_that_one_ranks_fault_is_raised_on_all():
     ]:
         with pytest.raises(error, match=message):
             ext.moe_experts(**(good | change if RANK == 1 else good), group=GROUP)
-    graph = paddle.jit.to_static(lambda: ext.moe_experts(**good, group=GROUP), full_graph=True)
+
+    @paddle.jit.to_static(full_graph=True)
+    def graph():
+        return ext.moe_experts(**good, group=GROUP)
+
     with pytest.raises(RuntimeError, match="dygraph only"):
         graph()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from paddle.amp.auto_cast import amp_initialize
 from paddle.distributed.fleet.utils import recompute
 from paddle.static import InputSpec
 
@@ -102,7 +103,7 @@ def test_rebalancing_evens_out_the_load(device):
     "cast",
     [
         lambda model: model.to(dtype="bfloat16"),
-        lambda model: paddle.amp.decorate(model, level="O2", dtype="bfloat16"),
+        lambda model: amp_initialize([model], "bfloat16", None),  # amp.decorate, on a GPU
     ],
     ids=["to", "amp"],
 )

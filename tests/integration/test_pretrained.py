@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.communication.group import Group
 
 from paddle_moe_ext import MoE, QuantizedExperts, quantize_experts
 from paddle_moe_ext.weights import SideBySideLayer
@@ -125,16 +126,14 @@ def test_a_symmetric_gptq_file_shows_its_format(tmp_path, label, word):
     assert (MoE.from_pretrained(checkpoint.save(tmp_path), 0).down.zero_points.numpy() == 8).all()
 
 
-def test_a_rank_opens_only_its_own_experts(tmp_path, monkeypatch):
-    """The group is a stand-in: loading sends nothing."""
-    monkeypatch.setattr(paddle.distributed.communication.group.Group, "__init__", lambda _: None)
-    rank = type("Rank", (paddle.distributed.communication.group.Group,), {"rank": 1, "nranks": 2})
+def test_a_rank_opens_only_its_own_experts(tmp_path):
+    """The group has no transport, as loading sends nothing. This process is its second rank."""
     checkpoint = Checkpoint()
     (checkpoint.save(tmp_path, shard_by_expert) / "1.safetensors").unlink()
-    assert_holds(MoE.from_pretrained(tmp_path, 0, group=rank()), checkpoint, experts=[2, 3])
-    rank.nranks = 3
-    with pytest.raises(ValueError, match="3 ranks of group must divide the 4 experts"):
-        MoE.from_pretrained(tmp_path, 0, group=rank())
+    layer = MoE.from_pretrained(tmp_path, 0, group=Group(1, 0, [5, 0]))
+    assert_holds(layer, checkpoint, experts=[2, 3])
+    with pytest.raises(ValueError, match="4 experts cannot be divided among 3 ranks"):
+        MoE.from_pretrained(tmp_path, 0, group=Group(1, 0, [5, 0, 6]))
 
 
 @pytest.mark.parametrize("storage", ["bfloat16", "awq"])
@@ -218,7 +217,7 @@ REFUSALS = [
     ("gptq", with_method(quant_method="hqq"), "config.json: quant_method must be .* is 'hqq'"),
     ("gptq", with_method(checkpoint_format="marlin"), "config.json: checkpoint_format .*'marlin'"),
     ("gptq", with_method(desc_act=True), "has no tensor .*gate_proj.g_idx"),
-    ("gptq", with_method(group_size=16), r"gate_proj.scales has 2 groups .*16\]"),
+    ("gptq", with_method(group_size=16), r"gate_proj.scales has 2 groups .*\[16, 64\]"),
     ("gptq", with_tensor(f"{DOWN}.g_idx", np.arange(32) % 2), f"{DOWN}.g_idx puts.*desc_act"),
     ("gptq", with_tensor(f"{DOWN}.qweight", np.ones((3, 64), np.int32)), f"{DOWN}.* has 3 bits"),
     ("gptq", with_tensor(f"{DOWN}.scales", np.ones(64)), rf"{DOWN}.scales has shape \[64\]"),

@@ -25,7 +25,8 @@ def _is_emulated(path):
 
 
 def is_slow(path):
-    return path == "cuda-races" or _is_emulated(path)
+    """Each takes minutes to compile, and tests/ops runs the CPU's paths too, unsanitized."""
+    return path in CPU_PATHS or path == "cuda-races"
 
 
 def processor_has(isa):
