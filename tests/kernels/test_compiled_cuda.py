@@ -14,12 +14,13 @@ STRICT = ["-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror"]
 
 SOURCES = "".join(path.read_text() for path in toolchain.ROOT.glob("csrc/kernels/*/gpu/*.cu*"))
 KERNELS = set(re.findall(r"^MOE_KERNEL (\w+)\(", SOURCES, re.M))
-# All others must give NumPy's bits. The last has a division, which nvcc builds of multiply-adds.
+# All other kernels must give NumPy's bits.
 MAY_FUSE = {
     "DecodingMatmulKernel",
     "GluTiles",
     "GluGradRows",
-    "SplitWeightsKernel",
+    "ScoreAndChoose",
+    "ScoreAndChooseGrad",
 }
 
 
@@ -84,9 +85,12 @@ def test_eight_wide_loads_are_in_flight_and_cost_few_instructions(tools, binary,
                 assert sass.instructions_per_turn(instructions) <= 36 * (8 + int(match[2])), name
             checked[match[1]] += 1
         elif match := re.search(r"::DecodingMatmulKernel<.*?::(\w+Weights)<", name):
-            print("XX", name[:230], sass.loads_in_flight(instructions))
+            expected = 8 if match[1] != "PackedWeights" else 2 if "Weights<double" in name else 4
+            assert sass.loads_in_flight(instructions) == {"LDG.E.128.CONSTANT": expected}, name
             checked[match[1]] += 1
-    assert checked == {}
+    # One for each dtype; GatherFew has three widths, and each of four codes is summed in two types.
+    each_dtype = ["GatherMany", "Spread", "Dot", "FloatWeights", "TransposedWeights"]
+    assert checked == dict.fromkeys(each_dtype, 4) | {"GatherFew": 12, "PackedWeights": 8}
 
 
 @pytest.mark.parametrize(
