@@ -1,6 +1,7 @@
 """Python types of arguments, on which Paddle would crash. Shapes and dtypes belong to InferMeta."""
 
 import functools
+import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -84,6 +85,12 @@ def integer_list(name: str, value: Any) -> list[int]:
 def real(name: str, value: Any) -> float:
     if not isinstance(value, (float, numbers.Real)):  # float first: the abstract check is slow
         raise _wrong_type(name, "a float", value)
+    return float(value)
+
+
+def finite(name: str, value: Any) -> float:
+    if not math.isfinite(real(name, value)):
+        raise ValueError(f"{name} must be finite, but is {value}")
     return float(value)
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.base import core, framework
+from paddle.base import core, data_feeder, framework
 from paddle.base.dygraph.base import in_to_static_mode
 from paddle.base.layer_helper import LayerHelper
 from paddle.jit.sot import psdb
@@ -73,6 +73,14 @@ def would_abort_in_program(tensor: Tensor) -> bool:
     2.6 to 3.3. Test: test_quantized_model.py.
     """
     return isinstance(tensor, core.eager.Tensor) and not in_to_static_mode()
+
+
+def name_of_dtype(dtype: Any) -> str:
+    """For any spelling that Paddle takes. It names bfloat16 by its storage.
+
+    2.6 to 3.3. Test: test_quantized_weights.py.
+    """
+    return str(data_feeder.convert_dtype(dtype)).replace("uint16", "bfloat16")
 
 
 def holds_data(tensor: Tensor) -> bool:

@@ -1,8 +1,9 @@
 """A whole Mixture-of-Experts layer."""
 
+import copy
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import paddle
 import paddle.distributed as dist
@@ -10,8 +11,8 @@ from paddle import Tensor
 
 from . import _arguments
 from ._call import graph_op
-from ._paddle_private import ExactStateLayer, as_parameter
-from .functional import moe_balance_loss, moe_experts, moe_route, moe_z_loss
+from ._paddle_private import ExactStateLayer
+from .functional import moe_balance_loss, moe_combine, moe_experts, moe_route, moe_z_loss
 from .functional._attributes import checked_attributes
 from .functional._expert_parallel import own_experts
 from .functional._router_tensors import (
@@ -22,6 +23,8 @@ from .functional._router_tensors import (
     widened,
     zero_where_not,
 )
+from .weights import plain
+from .weights.holding import hold
 from .weights.interface import Weight, shape_of
 
 _ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias")
@@ -50,7 +53,7 @@ class MoE(paddle.nn.Layer):
         dtype: That of the experts' parameters; Paddle's default if None.
         score, normalize, scale, num_groups, kept_groups: As for ``moe_route``.
         gate_up, down, shared_gate_up, shared_down: Weights of any kind, in place of random ones.
-            A plain tensor becomes a parameter in the same memory.
+            A tensor becomes a trainable parameter in the same memory; a transposed view, a buffer.
 
     Examples:
         >>> import paddle
@@ -90,8 +93,8 @@ class MoE(paddle.nn.Layer):
         self.hidden, self.inner = _size("hidden", hidden, 1), _size("inner", inner, 1)
         self.num_experts = _size("num_experts", num_experts, 1)
         self.shared_inner = _size("shared_inner", shared_inner, 0)
-        self.balance_loss = _arguments.real("balance_loss", balance_loss)
-        self.z_loss = _arguments.real("z_loss", z_loss)
+        self.balance_loss = _arguments.finite("balance_loss", balance_loss)
+        self.z_loss = _arguments.finite("z_loss", z_loss)
         self.routing = checked_attributes(
             "moe_route",
             columns=self.num_experts,
@@ -132,7 +135,7 @@ class MoE(paddle.nn.Layer):
                     weight = drawn if first == own.start else weight
             elif weight is None and shared_inner:
                 weight = _random(self._shapes[name], dtype)
-            setattr(self, name, as_parameter(weight) if isinstance(weight, Tensor) else weight)
+            setattr(self, name, weight)
         self.gate_up_bias = _zeros([local, 2 * inner], dtype) if expert_bias else None
         self.down_bias = _zeros([local, hidden], dtype) if expert_bias else None
         self.shared_gate = _random([hidden, 1], dtype) if shared_gate else None
@@ -185,6 +188,11 @@ class MoE(paddle.nn.Layer):
                 self.shared_down,
                 activation=self.activation,
             )
+        gate_up_bias, down_bias = self.gate_up_bias, self.down_bias
+        if plain.given(gate_up_bias):
+            gate_up_bias = _widened_for(x, gate_up_bias)
+        if plain.given(down_bias):
+            down_bias = _widened_for(x, down_bias)
         y = moe_experts(
             x,
             expert_id,
@@ -193,8 +201,8 @@ class MoE(paddle.nn.Layer):
             self.down,
             addend=shared,
             activation=self.activation,
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
             group=self.group,
         )
         loss = paddle.zeros([], logits.dtype)
@@ -220,7 +228,7 @@ class MoE(paddle.nn.Layer):
             dist.all_reduce(counts, group=self.group)
         direction = paddle.sign(counts.sum() - self.num_experts * counts).astype("float32")
         bias = self.router.choice_bias
-        paddle.assign(bias + _arguments.real("rate", rate) * direction, bias)
+        paddle.assign(bias + _arguments.finite("rate", rate) * direction, bias)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in _WEIGHTS:
@@ -228,22 +236,32 @@ class MoE(paddle.nn.Layer):
         expected = self._shapes.get(name)
         if expected and value is not None and (shape := shape_of(value, name)) != expected:
             raise ValueError(f"{name} must have shape {expected}, but has {shape}")
-        if isinstance(value, (list, tuple)):
-            value = paddle.nn.ParameterList([as_parameter(matrix) for matrix in value])
-        if hasattr(self, name):  # Paddle lets nothing else take the place of a parameter or a layer
-            delattr(self, name)
-        if type(value) is Tensor:  # which Paddle would leave out of the state dict
-            self.register_buffer(name, value)
-        else:
-            super().__setattr__(name, value)
-        if self.group is not None and name in _ROUTED and value is not None:
-            held = value.state_dict().values() if isinstance(value, paddle.nn.Layer) else [value]
-            for tensor in held:
-                tensor.no_sync = True  # DataParallel neither broadcasts nor averages these
+        hold(self, name, value)
+        self._keep_experts_local()
+
+    def _keep_experts_local(self) -> None:
+        """DataParallel neither broadcasts nor averages a tensor that has no_sync."""
+        for key, tensor in self.state_dict().items() if self.group is not None else ():
+            if key.partition(".")[0] in _ROUTED:
+                tensor.no_sync = True
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MoE":
+        memo[id(self.group)] = self.group  # which cannot be copied
+        copied: Any = type(self).__new__(type(self))
+        memo[id(self)] = copied
+        copied.__dict__.update(copy.deepcopy(vars(self), memo))
+        copied._keep_experts_local()
+        return cast(MoE, copied)
 
     def extra_repr(self) -> str:
-        sizes = ("hidden", "inner", "num_experts", "shared_inner")
-        shown = {name: getattr(self, name) for name in sizes} | self.routing
+        """As the constructor's arguments."""
+        names = ("hidden", "inner", "num_experts", "shared_inner", "activation")
+        shown = {name: getattr(self, name) for name in names} | self.routing
+        parts = {"expert_bias": self.down_bias, "router_bias": self.router.bias}
+        parts["shared_gate"] = self.shared_gate
+        shown |= {name: True for name, part in parts.items() if part is not None}
+        if floats := self.parameters(include_sublayers=False):
+            shown["dtype"] = _arguments.dtype_name(floats[0])
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
 
@@ -277,8 +295,18 @@ def _router_input(x: Tensor, mask: Tensor | None, hidden: int) -> Tensor:
 def _linear(wide_x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     dtype = wide_dtype(wide_x)
     with paddle.amp.auto_cast(enable=False):
-        product = paddle.matmul(wide_x, widened(weight, dtype))
+        if 0 in wide_x.shape:  # matmul's gradient would fail, and a combine of no tokens is as good
+            product = moe_combine(widened(weight, dtype), wide_x, wide_x.astype("int32"))
+        else:
+            product = paddle.matmul(wide_x, widened(weight, dtype))
         return product if bias is None else product + widened(bias, dtype)
+
+
+@graph_op
+def _widened_for(x: Tensor, bias: Any) -> Any:
+    """16-bit experts serve float32 tokens, and so must their biases."""
+    widens = isinstance(bias, _arguments.TENSOR_TYPES) and _arguments.dtype_name(x) == "float32"
+    return widened(bias, "float32") if widens else bias
 
 
 @graph_op
@@ -286,7 +314,7 @@ def _shared_slots(expert_id: Tensor, wide_x: Tensor, gate: Tensor | None) -> tup
     """The shared expert is expert 0 of a block of its own, which masked tokens do not enter."""
     ids = expert_id[..., :1].clip(max=0)
     if gate is None:
-        return ids, paddle.ones_like(ids, "float32")
+        return ids, (ids + 1).astype("float32")
     return ids, paddle.nn.functional.sigmoid(_linear(wide_x, gate))
 
 

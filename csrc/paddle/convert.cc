@@ -50,7 +50,9 @@ Place PlaceOf(const phi::Place& place, const char* name) {
 
 bool HasPlace([[maybe_unused]] const paddle::Tensor& empty_tensor) {
 #if MOE_PADDLE_MAJOR >= 3
-  return empty_tensor.has_allocation();
+  // recompute hands back an empty tensor with an allocation that is nowhere.
+  return empty_tensor.has_allocation() &&
+         empty_tensor.place().GetType() != phi::AllocationType::UNDEFINED;
 #else
   return empty_tensor.impl()->initialized();
 #endif

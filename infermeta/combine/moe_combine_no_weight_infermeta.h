@@ -9,6 +9,8 @@ inline constexpr Attribute<float> kEpsilon{"epsilon"};
 
 inline void MoeCombineNoWeightInferMeta(Meta& op) { op.Set(kY, InferCombine(op, op[kMask])); }
 
+// Paddle gets two ops, one without the addend and one, named with _add, that has it. Backward keeps
+// only the shape of x, and the last entry gives it the shapes of the inputs that were not kept.
 // clang-format off
 inline const Signature kMoeCombineNoWeight{
     "moe_combine_no_weight", MoeCombineNoWeightInferMeta, {&kEpsilon},

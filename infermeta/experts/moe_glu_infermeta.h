@@ -42,7 +42,7 @@ inline void CheckAttributes(Meta& op) {
 inline int64_t HalfOf(Checker& op, int64_t columns) {
   if (columns == kUnknown) return kUnknown;
   if (columns % 2 != 0) {
-    op.Fail("gate_up must have an even number of columns, half of them the gate's, but has " +
+    op.Fail("a GLU needs an even number of columns, half of them the gate's, but gets " +
             std::to_string(columns));
   }
   return columns / 2;

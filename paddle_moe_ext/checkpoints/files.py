@@ -26,9 +26,10 @@ class Settings:
 
     def get(self, spellings: str, default: Any) -> Any:
         """The value of the first of the keys in `spellings` that is there, of `default`'s type."""
-        key = next((key for key in spellings.split() if key in self.values), None)
-        if key is None:
+        keys = [key for key in spellings.split() if key in self.values]
+        if not keys:
             return default
+        key = min(keys, key=lambda key: self.values[key] is None)  # a null hides no other spelling
         value, kind = self.values[key], type(default)
         if value is None and kind in (bool, str, dict):  # which null leaves false or empty
             return kind()
@@ -45,7 +46,7 @@ class Folder:
         self.name = os.fspath(path)
         self._is_local = os.path.isdir(self.name)
         is_model_name = isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path)
-        if not (self._is_local or is_model_name):
+        if not (self._is_local or is_model_name) or os.path.isfile(self.name):
             raise FileNotFoundError(f"{self.name} is neither a folder nor a name like owner/model")
 
     def find(self, file: str) -> Path | None:
@@ -90,7 +91,10 @@ class Tensors:
         if folder.find(single) or not folder.find(index):
             self._file_of = dict.fromkeys(self._shard(single)[1].keys(), single)
         else:
-            self._file_of = folder.settings(index).get("weight_map", {})
+            listing = folder.settings(index)
+            self._file_of = listing.get("weight_map", {})
+            if {type(file) for file in self._file_of.values()} != {str}:
+                raise listing.error("weight_map must give the name of a file for each tensor")
 
     @property
     def names(self) -> Collection[str]:

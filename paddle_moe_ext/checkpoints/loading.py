@@ -9,7 +9,6 @@ import numpy as np
 import paddle
 
 from .. import _arguments
-from .._paddle_private import as_parameter
 from ..functional._expert_parallel import own_experts
 from ..quantization import QuantizedExperts, _host
 from ..quantization._format import FORMATS, values_per_word
@@ -59,6 +58,12 @@ def load_moe(
         for role, places in block.expert_places().items()
     }
     block.refuse_what_is_left()
+    # Where nothing is lost, biases and the shared gate follow float experts, as in the constructor.
+    beside_experts = [t.array for key, t in small.items() if not key.startswith("router.")]
+    if isinstance(down := weights["down"], paddle.Tensor) and all(
+        array.dtype.name == _arguments.dtype_name(down) for array in beside_experts
+    ):
+        dtype = _arguments.dtype_name(down)
     try:
         model = cls(**options, **weights, dtype=dtype, group=group)
     except ValueError as error:
@@ -196,10 +201,7 @@ def _weight(
 
     if len({matrix.layout for matrix in read_ahead.values()}) == 1:
         return joined(runs)
-    halves = (joined([run]) for run in runs)
-    return SideBySideLayer(
-        *(as_parameter(h) if isinstance(h, paddle.Tensor) else h for h in halves)
-    )
+    return SideBySideLayer(*(joined([run]) for run in runs))
 
 
 def _cast(tensor: Named, dtype: str) -> np.ndarray:

@@ -4,6 +4,7 @@ A model may leave any projection in float or give it other bits. The tensors sho
 many ways in which configs list such exceptions need not be read.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -34,6 +35,8 @@ class Storage:
         self.tensors, self.settings = tensors, settings
         sizes = {n for n in _values_of("group_size", settings.values) if isinstance(n, int)}
         self.group_sizes = sizes | {-1} if sizes else sizes  # one group needs no mention
+        widths = (*_values_of("bits", settings.values), *_values_of("num_bits", settings.values))
+        self._widths = {n for n in widths if isinstance(n, int)}
 
     def read(self, place: Place) -> Matrix:
         if self.is_quantized(place):
@@ -83,6 +86,9 @@ class Storage:
                 f"{words} has {bits:g} bits for each of the K = {inner} inputs in config.json, "
                 "but only 4 and 8 are supported"
             )
+        if bits not in self._widths and (others := self._widths - {4, 8, 16, 32}):
+            # Words that are not filled to the top can look like those of wider codes.
+            raise self.settings.error(f"only 4 and 8 bits are supported, not {min(others)}")
         return int(bits)
 
     def require(self, spellings: str, *allowed: str) -> str:
@@ -106,6 +112,7 @@ class Gptq(Storage):
         parts = [self.part(place, suffix) for suffix in (".qweight", ".qzeros", ".scales")]
         if self.has(place, ".g_idx") or self.settings.get("desc_act", False):
             parts.append(self.part(place, ".g_idx", dimensions=1))
+        _foreign.refuse_awq(parts[0], parts[2])
         bits = self.bits_of(parts[0], 0, place.inner)
         return self._reader.read(*parts, bits=bits, group_sizes=self.group_sizes)
 
@@ -119,6 +126,8 @@ class Awq(Storage):
     def __init__(self, tensors: Tensors, settings: Settings) -> None:
         super().__init__(tensors, settings)
         self.require("version format", "gemm")
+        if settings.get("backend", "").lower() == "llm-awq":
+            raise settings.error("backend is 'llm-awq', whose layout is not supported")
 
     def read_quantized(self, place: Place) -> Matrix:
         parts = [self.part(place, suffix) for suffix in (".qweight", ".qzeros", ".scales")]
@@ -136,10 +145,16 @@ class CompressedTensors(Storage):
         schemes = _values_of("weights", settings.values)
         symmetric = [flag for scheme in schemes for flag in _values_of("symmetric", scheme)]
         self._needs_zero_points = bool(symmetric) and not any(symmetric)
+        # The projections in which any expert has zero points, and so all must.
+        self._asymmetric = {
+            _projection(name.removesuffix(".weight_zero_point"))
+            for name in tensors.names
+            if name.endswith(".weight_zero_point")
+        }
 
     def read_quantized(self, place: Place) -> Matrix:
         parts = [self.part(place, suffix) for suffix in (".weight_packed", ".weight_scale")]
-        if self.has(place, ".weight_zero_point") or self._needs_zero_points:
+        if self._needs_zero_points or _projection(place.stem) in self._asymmetric:
             parts.append(self.part(place, ".weight_zero_point"))
         sizes = self.group_sizes
         if self.has(place, ".weight_g_idx"):
@@ -185,14 +200,23 @@ METHODS: dict[str, type[Storage]] = {
 
 def open_storage(folder: Folder, config: Settings) -> Storage:
     settings = Settings(config.get("quantization_config", {}), config.origin)
-    if not settings.values and folder.find("quantize_config.json"):
-        settings = folder.settings("quantize_config.json")
+    if settings.get("quant_method", "gptq") == "gptq" and folder.find("quantize_config.json"):
+        older = folder.settings("quantize_config.json")  # it fills in what config.json leaves out
+        origin = settings.origin if settings.values else older.origin
+        settings = Settings(older.values | settings.values, origin)
     method = settings.get("quant_method", "gptq")  # older GPTQ folders name none
     if method not in METHODS:
         raise settings.error(f"quant_method must be one of {list(METHODS)}, but is {method!r}")
-    named = settings.get("model_file_base_name", "")
-    base_name = named if named and folder.find(f"{named}.safetensors") else "model"
+    base_name = "model"
+    if settings.values and method == "gptq":  # AutoGPTQ has names of its own
+        usual = f"gptq_model-{settings.get('bits', 4)}bit-{settings.get('group_size', -1)}g"
+        named = settings.get("model_file_base_name", "") or usual
+        base_name = named if folder.find(f"{named}.safetensors") else base_name
     return (METHODS[method] if settings.values else Storage)(Tensors(folder, base_name), settings)
+
+
+def _projection(stem: str) -> str:
+    return re.sub(r"\.experts\.\d+\.", ".experts.", stem)
 
 
 def _values_of(key: str, tree: Any) -> Iterator[Any]:

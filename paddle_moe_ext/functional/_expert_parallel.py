@@ -9,7 +9,7 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from .. import _arguments
-from .._call import autocast
+from .._call import autocast, graph_op
 from .moe_combine_no_weight import moe_combine_no_weight
 from .moe_dispatch import moe_dispatch
 
@@ -37,8 +37,7 @@ def across_ranks(
     group: Any,
 ) -> Tensor:
     """`block(x, local_ids, weights)` runs this rank's experts on the tokens that it receives."""
-    if not paddle.in_dynamic_mode():
-        raise RuntimeError("experts on several ranks run in dygraph only, not under to_static")
+    x = _in_dygraph(x)
     rank_in(group)
     try:
         dtype = autocast.matmul_dtype(_arguments.tensor("x", x))
@@ -63,6 +62,14 @@ def across_ranks(
     if addend is not None:
         addend = autocast.cast(_arguments.tensor("addend", addend), dtype)
     return moe_combine_no_weight(results, index, addend=addend)
+
+
+@graph_op
+def _in_dygraph(x: Tensor) -> Tensor:
+    """Both tracers, SOT too, run a graph_op in static mode."""
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError("experts on several ranks run in dygraph only, not under to_static")
+    return x
 
 
 def rank_in(group: Any) -> int:

@@ -13,7 +13,7 @@ from .moe_dispatch import moe_dispatch
 @graph_op
 def count_slots(expert_id: Tensor, experts: int) -> Tensor:
     """``[E]`` int64. A dispatch of next to nothing counts without a synchronisation."""
-    return moe_dispatch(paddle.zeros_like(expert_id[..., :1], "float32"), expert_id, experts).counts
+    return moe_dispatch(expert_id[..., :1].astype("float32"), expert_id, experts).counts
 
 
 def check_mask(mask: Tensor, tokens: Tensor) -> None:

@@ -88,28 +88,12 @@ def _block(
     gate_up_bias: Any,
     down_bias: Any,
 ) -> Tensor:
-    # The tokens are asked first, so that a tracer never sees the rest of this condition.
-    if (
-        not needs_graph(x, expert_id, weights, addend, gate_up_bias, down_bias)
-        and type(activation) is GLU
-        and (first := stored(gate_up))
-        and (second := stored(down))
-        and not needs_graph(first[0], second[0])
-    ):
-        return call(
-            "moe_experts",
-            x=x,
-            expert_id=expert_id,
-            weights=weights,
-            gate_up=first[0],
-            gate_up_format=first[1],
-            down=second[0],
-            down_format=second[1],
-            gate_up_bias=plain.tensors_of("gate_up_bias", gate_up_bias, optional=True)[0],
-            down_bias=None if down_bias is None else plain.stacked(down_bias, "down_bias"),
-            addend=addend,
-            **activation.attributes,
-        )[0]
+    # The tokens are asked first, so that a tracer never enters this branch.
+    if not needs_graph(x, expert_id, weights, addend) and type(activation) is GLU:
+        inputs = _stored_inputs(gate_up, down, gate_up_bias, down_bias)
+        if inputs:
+            tokens = {"x": x, "expert_id": expert_id, "weights": weights, "addend": addend}
+            return call("moe_experts", **tokens, **inputs, **activation.attributes)[0]
 
     experts = shape_of(gate_up, "gate_up")[0]
     rows, index, counts, row_weights, outer_weights = _dispatch(x, expert_id, weights, experts)
@@ -121,8 +105,26 @@ def _block(
         hidden = _weigh(activation(hidden), row_weights)
     outputs = multiply(down, hidden, counts, None, "down")
     if plain.given(down_bias):
-        addend = _plus_bias(addend, down_bias, expert_id, weights, experts, outputs)
+        outputs = _plus_bias(outputs, down_bias, expert_id, row_weights, experts)
     return _combine(outputs, index, outer_weights, addend, x)
+
+
+def _stored_inputs(gate_up: Weight, down: Weight, gate_up_bias: Any, down_bias: Any) -> dict:
+    """The experts' inputs for the block as one native call; none if that cannot serve them."""
+    first, second = stored(gate_up), stored(down)
+    if not (first and second) or needs_graph(first[0], second[0], gate_up_bias, down_bias):
+        return {}
+    biases, listed = plain.tensors_of("gate_up_bias", gate_up_bias, optional=True)
+    if biases and biases[0].ndim != (1 if listed else 2):  # the composed form says what is wrong
+        return {}
+    return {
+        "gate_up": first[0],
+        "gate_up_format": first[1],
+        "down": second[0],
+        "down_format": second[1],
+        "gate_up_bias": biases,
+        "down_bias": None if down_bias is None else plain.stacked(down_bias, "down_bias"),
+    }
 
 
 @graph_op
@@ -132,6 +134,8 @@ def _dispatch(x: Tensor, expert_id: Tensor, weights: Tensor, experts: int) -> tu
     x = autocast.cast(x, autocast.matmul_dtype(_arguments.tensor("x", x)))
     outer_weights = None
     if _arguments.dtype_name(x) == "float16":  # a weight above 1 could make the activation overflow
+        if _arguments.dtype_name(weights) == "float16":  # and in that dtype, its own gradient
+            weights = weights.astype("float32")
         weights, outer_weights = call("split_weights", weights=weights)
     return *moe_dispatch(x, expert_id, experts, weights), outer_weights
 
@@ -158,14 +162,9 @@ def _cast_like(outputs: Tensor, name: str, tensor: Tensor | None) -> Tensor | No
 
 @graph_op
 def _plus_bias(
-    addend: Tensor | None,
-    bias: Any,
-    expert_id: Tensor,
-    weights: Tensor,
-    experts: int,
-    outputs: Tensor,
+    outputs: Tensor, bias: Any, expert_id: Tensor, row_weights: Tensor, experts: int
 ) -> Tensor:
-    """The weighted sum of a token's biases is a combine whose index is the expert ids."""
+    """Adding each row's weighted bias is a combine whose index is the row's expert."""
     bias = _cast_like(outputs, "down_bias", plain.stacked(bias, "down_bias"))
     shape = [experts, outputs.shape[1]]
     if len(bias.shape) != 2 or any(map(_differ, bias.shape, shape)):
@@ -173,7 +172,10 @@ def _plus_bias(
     given, wanted = _arguments.dtype_name(bias), _arguments.dtype_name(outputs)
     if given != wanted:
         raise ValueError(f"down_bias must have dtype {wanted}, but has {given}")
-    return moe_combine(bias, weights, expert_id, addend=_cast_like(outputs, "addend", addend))
+    ids = expert_id.astype("float32")  # which a dispatch then sorts, as it does weights
+    row_experts: Tensor = moe_dispatch(ids, expert_id, experts, ids).row_weights
+    index = row_experts.astype("int32").unsqueeze(1)
+    return moe_combine(bias, row_weights.unsqueeze(1), index, addend=outputs)
 
 
 @graph_op

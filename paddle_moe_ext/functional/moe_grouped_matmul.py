@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _arguments
-from .._call import call
+from .._call import call, needs_graph
 from ..weights.interface import PerExpert, Weight, multiply
 
 
@@ -59,5 +59,10 @@ def batched_gemm(
     if trans_lhs and trans_rhs:
         raise ValueError("trans_lhs and trans_rhs cannot both be set")
     if trans_lhs:
-        return call("grouped_weight_grad", rows=lhs.detach(), y_grad=rhs.detach(), counts=counts)[0]
+        if needs_graph(lhs, rhs):
+            raise NotImplementedError(
+                "batched_gemm with trans_lhs has no gradient, and runs in dygraph only; call it "
+                "under paddle.no_grad(), as a PyLayer's backward does"
+            )
+        return call("grouped_weight_grad", rows=lhs, y_grad=rhs, counts=counts)[0]
     return moe_grouped_matmul(lhs, rhs.transpose([0, 2, 1]) if trans_rhs else rhs, counts)

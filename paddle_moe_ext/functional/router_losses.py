@@ -1,10 +1,13 @@
 """The router's auxiliary losses, in plain Paddle."""
 
+import math
+
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
 from .._call import graph_op
+from .._library import PADDLE_3
 from ._router_tensors import (
     check_floats,
     check_mask,
@@ -49,7 +52,7 @@ def moe_balance_loss(logits: Tensor, expert_id: Tensor, score: str = "softmax") 
     if experts < 0:
         raise ValueError("logits must have shape [..., E] with a known E")
     if 0 in logits.shape or 0 in expert_id.shape:
-        return paddle.zeros([], dtype)
+        return _zero(logits, dtype)
     with paddle.amp.auto_cast(enable=False):
         counts = count_slots(expert_id, experts).astype(dtype)
         live = (expert_id >= 0).any(-1)
@@ -81,11 +84,18 @@ def moe_z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is not None:
         check_mask(mask, logits)
     if 0 in logits.shape:
-        return paddle.zeros([], dtype)
+        return _zero(logits, dtype)
     with paddle.amp.auto_cast(enable=False):
-        live = paddle.ones_like(logits[..., 0], "bool") if mask is None else mask
+        live = (widened(logits, dtype) != -math.inf).any(-1)  # else the token has no score at all
+        live = live if mask is None else live & mask
         totals = paddle.logsumexp(_live_rows(logits, live), axis=1, keepdim=True)
         return _mean_of_live(totals * totals, live).sum()
+
+
+def _zero(logits: Tensor, dtype: str) -> Tensor:
+    """In the graph of empty logits, where Paddle can sum those."""
+    summable = PADDLE_3 and 0 in logits.shape
+    return widened(logits, dtype).sum() if summable else paddle.zeros([], dtype)
 
 
 def _live_rows(logits: Tensor, live: Tensor) -> Tensor:

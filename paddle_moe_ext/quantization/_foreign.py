@@ -44,8 +44,7 @@ class Gptq:
         per_word, words = values_per_word(bits), _words(qweight)
         inner, columns = len(words) * per_word, words.shape[1]
         given = f"{qweight} with {bits} bits"
-        if scales.array.shape[1] == 8 * columns:
-            raise ValueError(f"{qweight} is packed along M, as AWQ does; use from_awq")
+        refuse_awq(qweight, scales)
         if columns % per_word:
             raise ValueError(f"{given} must have a multiple of {per_word} columns")
         scales.require_shape([len(scales.array), columns], given)
@@ -69,7 +68,7 @@ class Gptq:
                     "label",
                     f"every word of {qzeros.name} is {stored.flat[0]:#x}, as in a symmetric "
                     f"checkpoint that is not in the format {self._label!r}. If so, every weight is "
-                    "one step off: pass the other checkpoint_format.",
+                    "one step off: change checkpoint_format.",
                 )
         # GPTQModel subtracts from the whole word, so a zero point of 0 borrows from the next.
         fields = _fields(stored + np.uint32(offset * ones), bits)
@@ -81,6 +80,11 @@ class Gptq:
                 "'gptq_v2' checkpoint leaves no such doubt.",
             )
         return fields.reshape(len(fields), -1)
+
+
+def refuse_awq(qweight: Named, scales: Named) -> None:
+    if scales.array.shape[1] == 8 * qweight.array.shape[1]:
+        raise ValueError(f"{qweight} is packed along M, as AWQ does; use from_awq")
 
 
 def read_awq(
@@ -181,7 +185,7 @@ def _integers(
         problem = (
             f"but exactly one of the group sizes {sorted(known)} must give that"
             if known
-            else "which leaves their size open: g_idx or group_size must give it"
+            else "which leaves their size open: group_size must give it, or for GPTQ g_idx"
         )
         raise ValueError(
             f"{scales.name} has {groups} groups for the K = {inner} rows of {source}, {problem}"

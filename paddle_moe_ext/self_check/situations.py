@@ -56,11 +56,17 @@ def other_threads(machine: Machine) -> None:
             compare("y", y, expected)
 
 
-def side_stream(_: Machine) -> None:
-    inputs, expected = _doubling("gpu")
+def side_stream(machine: Machine) -> None:
+    """The tokens arrive after a long queue of copies. A kernel on another stream reads zeros."""
+    (tokens, expert_id), expected = _doubling(machine.device)
+    x = put(np.zeros_like(expected), machine.device)
+    source, target = (put(np.zeros(2**25, np.float32), machine.device) for _ in range(2))
     stream = paddle.device.Stream()
     with paddle.device.stream_guard(stream):
-        y = _double(*inputs)
+        for _ in range(200):
+            target.copy_(source, False)
+        x.copy_(tokens, False)
+        y = _double(x, expert_id)
         stream.synchronize()
     compare("y", y.numpy(), expected)
 
@@ -69,6 +75,7 @@ def graph_capture(_: Machine) -> None:
     """A kernel on another stream than Paddle's is not captured, and misses the new inputs."""
     from paddle.device.cuda.graphs import CUDAGraph
 
+    ext.set_check_indices(False)  # the check would synchronise
     draw = Draw("float16")
     old, new = ([put(a, "gpu") for a in block_inputs(draw, DECODING)] for _ in range(2))
     expected = ext.moe_experts(*new).numpy()

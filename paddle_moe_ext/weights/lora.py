@@ -8,6 +8,7 @@ from paddle import Tensor
 from .. import _arguments
 from .._call import call, graph_op
 from . import interface, plain
+from .holding import BufferList
 from .interface import ExpertWeight, PerExpert, Weight, shape_of
 
 
@@ -67,7 +68,7 @@ class LoRAExperts(LowRankUpdate, paddle.nn.Layer):
         self.rank = _arguments.integer("rank", rank)
         if self.rank < 1:
             raise ValueError(f"rank must be at least 1, but is {rank}")
-        self.alpha = self.rank if alpha is None else _arguments.real("alpha", alpha)
+        self.alpha = self.rank if alpha is None else _arguments.finite("alpha", alpha)
         self.scale = self.alpha / self.rank
         self.shape = shape_of(base, "base")
         if len(self.shape) != 3:
@@ -90,7 +91,7 @@ class LoRAExperts(LowRankUpdate, paddle.nn.Layer):
                 parameter.stop_gradient = True
             self.base = base
         elif isinstance(base, (list, tuple)):
-            self.base = _FrozenList(_arguments.tensor_list("base", base))
+            self.base = BufferList([m.detach() for m in _arguments.tensor_list("base", base)])
         else:
             self.register_buffer("base", _arguments.tensor("base", base).detach())
 
@@ -101,22 +102,3 @@ class LoRAExperts(LowRankUpdate, paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, rank={self.rank}, alpha={self.alpha}"
-
-
-class _FrozenList(ExpertWeight, paddle.nn.Layer):
-    """A list of matrices as buffers, which the state dict holds by their positions."""
-
-    def __init__(self, matrices: list[Tensor]) -> None:
-        super().__init__()
-        self.shape, self.dtype = shape_of(matrices, "base"), matrices[0].dtype
-        for expert, matrix in enumerate(matrices):
-            self.register_buffer(str(expert), matrix.detach())
-
-    def _matrices(self) -> list[Tensor]:
-        return [getattr(self, str(expert)) for expert in range(self.shape[0])]
-
-    def multiply(self, rows: Tensor, counts: Tensor, bias: PerExpert | None, role: str) -> Tensor:
-        return interface.multiply(self._matrices(), rows, counts, bias, role)
-
-    def expand(self, dtype: Any) -> Tensor:
-        return interface.expand(self._matrices(), dtype)

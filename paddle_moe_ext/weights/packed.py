@@ -3,10 +3,10 @@
 from typing import Any
 
 from paddle import Tensor
-from paddle.base.data_feeder import convert_dtype
 
 from .. import _arguments
 from .._call import autocast, call, graph_op
+from .._paddle_private import name_of_dtype
 from .interface import ExpertWeight, PerExpert
 from .plain import call_as, given, int64_counts, stacked
 
@@ -52,5 +52,5 @@ def packed_matmul(
 
 @graph_op
 def _unpack(packed: list[Tensor], format: str, dtype: Any) -> Tensor:
-    name = convert_dtype(dtype).replace("uint16", "bfloat16")  # which Paddle names by its storage
+    name = name_of_dtype(dtype)
     return call("unpack", format=format, dtype=name, **dict(zip(_NAMES, packed, strict=False)))[0]

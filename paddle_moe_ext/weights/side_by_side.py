@@ -7,6 +7,7 @@ from paddle import Tensor
 
 from .._call import graph_op
 from . import interface, plain
+from .holding import hold
 from .interface import ExpertWeight, PerExpert, Weight, shape_of
 
 
@@ -16,13 +17,15 @@ class SideBySide(ExpertWeight):
     def __init__(self, gate: Weight, up: Weight) -> None:
         super().__init__()
         self.gate, self.up = gate, up
-        *leading, self.gate_columns = shape_of(gate, "gate")
-        self.shape = [*leading, self.gate_columns + shape_of(up, "up")[-1]]
+        shape, other = shape_of(gate, "gate"), shape_of(up, "up")
+        if shape != other:
+            raise ValueError(f"gate and up must have one shape, but have {shape} and {other}")
+        self.shape = [*shape[:-1], 2 * shape[-1]]
 
     def multiply(self, rows: Tensor, counts: Tensor, bias: PerExpert | None, role: str) -> Tensor:
         gate_bias = up_bias = None
         if plain.given(bias):
-            gate_bias, up_bias = _split(bias, self.gate_columns)
+            gate_bias, up_bias = _halves(bias)
         gate = interface.multiply(self.gate, rows, counts, gate_bias, role)
         return paddle.concat(
             [gate, interface.multiply(self.up, rows, counts, up_bias, role)], axis=1
@@ -35,9 +38,14 @@ class SideBySide(ExpertWeight):
 
 
 @graph_op
-def _split(bias: Any, columns: int) -> tuple[Tensor, ...]:
-    return tuple(plain.stacked(bias, "bias").split([columns, -1], axis=1))
+def _halves(bias: Any) -> tuple[Tensor, ...]:
+    return tuple(plain.stacked(bias, "bias").split(2, axis=1))
 
 
 class SideBySideLayer(SideBySide, paddle.nn.Layer):
     """For a model to hold: `gate` and `up` are part of its state dict."""
+
+    def __init__(self, gate: Weight, up: Weight) -> None:
+        super().__init__(gate, up)
+        hold(self, "gate", gate)
+        hold(self, "up", up)

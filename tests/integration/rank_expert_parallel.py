@@ -1,10 +1,13 @@
 """One rank of test_distributed.py: experts on several ranks against one process with them all."""
 
+import copy
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.distributed.fleet.utils import recompute
+from paddle.incubate.distributed.models.moe import ClipGradForMOEByGlobalNorm
 
 import paddle_moe_ext as ext
 from paddle_moe_ext.functional import _expert_parallel
@@ -109,9 +112,12 @@ def check_that_one_ranks_fault_is_raised_on_all():
 
     with pytest.raises(RuntimeError, match="dygraph only"):
         graph()
+    traced = paddle.jit.to_static(lambda: ext.moe_experts(**good, group=GROUP), full_graph=False)
+    with pytest.raises(Exception, match="dygraph only"):  # SOT wraps it
+        traced()
 
 
-def check_training(tokens_by_rank, recomputed=False):
+def check_training(tokens_by_rank, recomputed=False, clipped=False):
     """With a summed loss, every replicated parameter's gradient is the sum over the ranks."""
     options = {"num_experts": EXPERTS, "num_groups": RANKS, "kept_groups": 2}
     whole, part = make_layer(**options), make_layer(**options, group=GROUP)
@@ -120,8 +126,9 @@ def check_training(tokens_by_rank, recomputed=False):
     x = np.random.default_rng(0).normal(size=(sum(tokens_by_rank[:RANKS]), HIDDEN))
 
     def train(layer, x):
-        optimizer, losses = paddle.optimizer.SGD(0.002, parameters=layer.parameters()), []
-        x = paddle.to_tensor(x.astype(np.float32), stop_gradient=False)
+        clip = ClipGradForMOEByGlobalNorm(100, lambda p: getattr(p, "no_sync", False), layer.group)
+        optimizer = paddle.optimizer.SGD(0.002, layer.parameters(), None, clip if clipped else None)
+        x, losses = paddle.to_tensor(x.astype(np.float32), stop_gradient=not recomputed), []
         for _ in range(6):
             y, _, counts = recompute(layer, x, preserve_rng_state=False) if recomputed else layer(x)
             loss = ((y + x) ** 2).sum()
@@ -139,7 +146,7 @@ def check_training(tokens_by_rank, recomputed=False):
 
     expected = train(whole, x)
     assert expected[0][-1] < 0.8 * expected[0][0]
-    assert_match(train(part, x[own_tokens(tokens_by_rank)]), expected)
+    assert_match(train(copy.deepcopy(part), x[own_tokens(tokens_by_rank)]), expected)
 
 
 def gathered(tensor):
@@ -182,7 +189,7 @@ def check_other_groups():
 check_blocks()
 check_that_a_token_travels_once_to_each_rank()
 check_that_one_ranks_fault_is_raised_on_all()
-check_training([10, 7, 4])
+check_training([10, 7, 4], clipped=True)
 check_training([12, 0, 5])
 check_training([0, 12, 5], recomputed=True)
 check_data_parallel()

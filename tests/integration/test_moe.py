@@ -11,6 +11,7 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.static import InputSpec
 
 import paddle_moe_ext as ext
+from paddle_moe_ext.weights import SideBySideLayer
 from support import runners
 from support.conformance import assert_match, gradients_of
 from support.moe_twin import EVERYTHING, make_layer, twin
@@ -90,6 +91,28 @@ def test_exports_and_serves_any_size(tmp_path, masked):
         assert_match(runners.predict(prefix, {"x": x.numpy(), "mask": mask.numpy()}), expected)
 
 
+@runners.needs_paddle_3
+@pytest.mark.parametrize("mode", ["dygraph", "recompute", "full_graph"])
+@pytest.mark.parametrize("trainable", [False, True])
+def test_no_tokens_give_gradients_of_zeros(mode, trainable):
+    layer, x = make_layer(**LOSSES), runners.to_tensor(np.zeros((2, 0, 8), np.float32), trainable)
+    if mode == "recompute":
+        y, loss, _ = recompute(layer, x, use_reentrant=False, preserve_rng_state=False)
+    else:
+        y, loss, _ = (layer if mode == "dygraph" else paddle.jit.to_static(layer, full_graph=True))(
+            x
+        )
+    (y.sum() + loss).backward()
+    assert y.shape == x.shape and not any(p.grad.numpy().any() for p in layer.parameters())
+
+
+@pytest.mark.parametrize("logits", [[20, 25, 30, 40], [-200, -150, -120, -110]])
+def test_scores_that_saturate_do_not_tie(device, logits):
+    layer = ext.MoE(1, 1, 4, 2, score="sigmoid")
+    layer.router.weight.set_value(np.float32([logits]))
+    assert layer(paddle.ones([1, 1]))[2].tolist() == [0, 0, 1, 1]
+
+
 def test_rebalancing_evens_out_the_load(device):
     layer, (x, _) = make_layer(num_groups=1, kept_groups=1), batch(256)
     layer.router.choice_bias.set_value(np.linspace(0, 0.5, 8, dtype=np.float32))
@@ -139,7 +162,7 @@ def test_any_kind_of_weight_can_take_the_place_of_another(device):
     layer, inputs = make_layer(inner=8), batch(7)
     quantized = ext.quantize_experts(layer.down, bits=8, group_size=8)
     layer.down = quantized.dequantize()
-    assert "down" in layer.state_dict()
+    assert "down" in dict(layer.named_parameters())
     expected = step(layer, layer, *inputs)[:4]
     layer.down = ext.LoRAExperts(quantized, 2)
     layer.gate_up = layer.gate_up.detach().unbind()
@@ -147,6 +170,30 @@ def test_any_kind_of_weight_can_take_the_place_of_another(device):
     assert {"down.a", "down.base.words", "gate_up.7"} < layer.state_dict().keys()
     assert layer.down.b.grad.numpy().any() and layer.gate_up[0].grad is not None
     assert_match(step(copied := copy.deepcopy(layer), copied, *inputs)[:4], expected)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_transposed_view_stays_one(tmp_path, listed):
+    layer, (x, mask) = make_layer(), batch(7)
+    expected = step(layer, layer, x, mask)[0], layer.down.grad.numpy().transpose(0, 2, 1)
+    stored = runners.to_tensor(layer.down.numpy().transpose(0, 2, 1).copy(), True)
+    layer.down = [m.T for m in stored.unbind()] if listed else stored.transpose([0, 2, 1])
+    assert_match([step(layer, layer, x, mask)[0], stored.grad.numpy()], expected)
+    held = layer.state_dict()["down.0" if listed else "down"]
+    assert held.data_ptr() == stored.data_ptr()
+    specs = [InputSpec([None, 8], "float32", "x"), InputSpec([None], "bool", "mask")]
+    paddle.jit.save(layer, prefix := str(tmp_path / "model"), specs)
+    assert_match(runners.predict(prefix, {"x": x.numpy(), "mask": mask.numpy()})[:1], expected[:1])
+
+
+def test_weights_side_by_side_are_trained_and_saved():
+    layer, inputs = make_layer(), batch(7)
+    expected, (gate, up) = step(layer, layer, *inputs)[:4], np.split(layer.gate_up.numpy(), 2, 2)
+    layer.gate_up = SideBySideLayer(paddle.to_tensor(gate), [paddle.to_tensor(m) for m in up])
+    assert_match(step(layer, layer, *inputs)[:4], expected)
+    assert {"gate_up.gate", "gate_up.up.7"} < dict(layer.named_parameters()).keys()
+    with pytest.raises(ValueError, match="gate and up must have one shape"):
+        SideBySideLayer(paddle.ones([2, 3, 2]), paddle.ones([2, 3, 6]))
 
 
 def test_given_weights_are_neither_copied_nor_drawn():
@@ -184,6 +231,7 @@ def test_the_stored_state_dict_still_loads():
         ({"shared_inner": 0}, ValueError, "need shared_inner"),
         ({"activation": "gelu"}, TypeError, "activation must be a GLU"),
         ({"group": [0, 1]}, TypeError, "group must be a paddle.distributed group"),
+        ({"z_loss": float("nan")}, ValueError, "z_loss must be finite"),
         ({"dtype": "int32"}, ValueError, "dtype must be a float"),
     ],
 )

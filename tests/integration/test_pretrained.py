@@ -12,7 +12,7 @@ import paddle
 import pytest
 from paddle.distributed.communication.group import Group
 
-from paddle_moe_ext import MoE, QuantizedExperts, quantize_experts
+from paddle_moe_ext import GLU, MoE, QuantizedExperts, quantize_experts
 from paddle_moe_ext.weights import SideBySideLayer
 from paddle_moe_ext.weights.interface import expand
 from support.checkpoints import BLOCK, QUANTIZED, Checkpoint
@@ -74,6 +74,34 @@ def test_float_experts_take_the_dtype(tmp_path, storage, dtype, held):
     expected = cast(checkpoint.stacked("down"), held)
     np.testing.assert_array_equal(layer.down.numpy(), expected, strict=True)
     assert layer(paddle.randn([3, 64]).astype(held))[0].dtype == layer.down.dtype
+
+
+def test_a_16_bit_file_rebuilds_from_what_it_prints_and_trains_once_widened(tmp_path):
+    checkpoint, x = Checkpoint("bfloat16"), paddle.randn([5, 64])
+    checkpoint.put("shared_expert_gate", 64, 1, "bfloat16")
+    layer = MoE.from_pretrained(checkpoint.save(tmp_path), 0)
+    rebuilt = eval(f"MoE({layer.extra_repr()})", {"MoE": MoE, "GLU": GLU})
+    assert rebuilt.set_state_dict(layer.state_dict()) == ([], [])
+    np.testing.assert_array_equal(rebuilt(x)[0].numpy(), before := layer(x)[0].numpy())
+    layer.to(dtype="float32")
+    layer(x)[0].square().sum().backward()
+    paddle.optimizer.AdamW(parameters=layer.parameters()).step()
+    assert np.square(layer(x)[0].numpy()).sum() < np.square(before).sum()
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_the_gptq_label_is_found(tmp_path, elsewhere):
+    """Behind a null, or in the older file; and the tensors have AutoGPTQ's name."""
+    checkpoint = Checkpoint("gptq")
+    for name, tensor in checkpoint.tensors.items():
+        if name.endswith("qzeros"):
+            tensor += 0x11111111
+    label = {"checkpoint_format": None, "format": "gptq_v2"}
+    checkpoint.config["quantization_config"] |= {} if elsewhere else label
+    (tmp_path / "quantize_config.json").write_text(json.dumps(label if elsewhere else {}))
+    checkpoint.save(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")
+    assert_holds(MoE.from_pretrained(tmp_path, 0), checkpoint)
 
 
 def test_bits_quantise_what_is_in_float(tmp_path):
@@ -195,6 +223,12 @@ def dense(checkpoint):
     checkpoint.put("down_proj", 32, 64, "float32")
 
 
+def one_zero_point_lost_among_two_schemes(checkpoint):
+    schemes = checkpoint.config["quantization_config"]["config_groups"]
+    schemes["attention"] = {"weights": {"symmetric": True}}
+    del checkpoint.tensors[f"{DOWN}.weight_zero_point"]
+
+
 FLOAT, PACKED = "bfloat16", "compressed-tensors"
 REFUSALS = [
     (FLOAT, with_config(model_type="llama"), "config.json: model_type must be .* but is 'llama'"),
@@ -223,6 +257,11 @@ REFUSALS = [
     ("gptq", with_tensor(f"{DOWN}.scales", np.ones(64)), rf"{DOWN}.scales has shape \[64\]"),
     ("gptq", lambda c: c.put("experts.2.down_proj", 32, 64, "gptq", 8), f"alike, but {DOWN}"),
     ("awq", with_method(version="gemv"), "config.json: version .* but is 'gemv'"),
+    ("awq", with_method(version=None, format="gemv"), "config.json: version .* but is 'gemv'"),
+    ("awq", with_method(backend="llm-awq"), "config.json: backend is 'llm-awq'"),
+    ("awq", with_method(quant_method="gptq"), "gate_proj.qweight .* as AWQ does"),
+    (PACKED, with_method(num_bits=7), "config.json: only 4 and 8 bits are supported, not 7"),
+    (PACKED, one_zero_point_lost_among_two_schemes, f"has no tensor {DOWN}.weight_zero_point"),
     ("awq", with_config(moe_intermediate_size=16), "gate_proj.qweight holds .* 32 outputs"),
     (PACKED, with_method(format="nvfp4-pack-quantized"), "config.json: format must be"),
     (PACKED, with_method(transform_config={"config_groups": {}}), "config.json: transform_config"),

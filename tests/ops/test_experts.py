@@ -109,6 +109,39 @@ def test_float16_overflows_neither_way(
         np.testing.assert_allclose(weights.grad.numpy(), expected / weight, 2**-10)
 
 
+def constant_block(dtype, gate_up, down, weights, **options):
+    """One token of 32 ones, and one expert."""
+    x, *matrices = (
+        paddle.to_tensor(cast(np.full(shape, value), dtype))
+        for shape, value in [((1, 32), 1), ((1, 32, 64), gate_up), ((1, 32, 32), down)]
+    )
+    options = {k: paddle.to_tensor(cast(np.full((1, 32), v), dtype)) for k, v in options.items()}
+    return moe_experts(x, paddle.to_tensor([[0]]), weights, *matrices, **options)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    "dtype, down, weight, bias, addend, expected",
+    [
+        ("bfloat16", -(2**-5), 1, 256, 1, 1),
+        ("float16", -4, 2, 40000, 0, 14464),
+        ("float16", -4, 1, 10000, 60000, 37248),  # 37232, rounded
+    ],
+)
+def test_the_bias_joins_its_slot_and_the_addend_comes_last(
+    device, trains, dtype, down, weight, bias, addend, expected
+):
+    weights = paddle.to_tensor([[weight * 1.0]], stop_gradient=not trains)
+    y = constant_block(dtype, 0.5, down, weights, down_bias=bias, addend=addend)
+    np.testing.assert_array_equal(y.astype("float32").numpy(), expected)
+
+
+def test_the_gradient_of_a_large_float16_weight_fits(device):
+    weights = paddle.to_tensor(np.float16([[8]]), stop_gradient=False)
+    constant_block("float16", 6.25, 2**-12, weights).backward(paddle.ones([1, 32], "float16"))
+    assert weights.grad.item() == 10000
+
+
 @pytest.mark.parametrize("tokens", [0, 9])
 def test_a_callable_replaces_the_activation(device, tokens):
     def swiglu(hidden):
@@ -224,6 +257,7 @@ def ones(*shape):
         (TypeError, "weights must be a paddle.Tensor", lambda: {"weights": None}),
         (TypeError, "gate_up must be a paddle.Tensor", lambda: {"gate_up": np.ones((2, 4, 6))}),
         (TypeError, r"down\[0\] must be a paddle.Tensor", lambda: {"down": [None, None]}),
+        (ValueError, "a tensor for each of the 2", lambda: {"gate_up_bias": [ones(2, 6)]}),
         (TypeError, "down_bias must be a paddle.Tensor", lambda: {"down_bias": 0}),
         (TypeError, "not callable", lambda: {"activation": "silu"}),
         (TypeError, "result of activation", lambda: {"activation": lambda hidden: None}),

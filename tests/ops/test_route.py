@@ -95,6 +95,19 @@ def test_losses_are_zero_without_live_tokens(device, tokens):
     assert ext.moe_balance_loss(logits, ids).item() == ext.moe_z_loss(logits, mask).item() == 0
 
 
+def test_a_token_without_any_score_has_no_z_loss(device):
+    logits = paddle.to_tensor([[-np.inf, -np.inf], [3.0, -np.inf]], "float32", stop_gradient=False)
+    (loss := ext.moe_z_loss(logits)).backward()
+    assert (loss.item(), logits.grad.tolist()) == (9, [[0, 0], [6, 0]])
+
+
+@runners.needs_paddle_3
+def test_losses_of_no_tokens_stay_in_the_graph():
+    logits = paddle.to_tensor(np.ones((0, 4), np.float32), stop_gradient=False)
+    losses = ext.moe_z_loss(logits), ext.moe_balance_loss(logits, ext.moe_route(logits, 2)[0])
+    assert [paddle.grad(loss, logits)[0].shape for loss in losses] == [[0, 4]] * 2
+
+
 def test_losses_refuse():
     logits, ids = paddle.zeros([3, 4]), paddle.zeros([3, 2], "int64")
     for error, message, function, *arguments in [

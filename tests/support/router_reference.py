@@ -26,7 +26,7 @@ def best_first(values):
 
 def choose(logits, k, score, bias, num_groups, kept_groups):
     kept_groups = kept_groups or num_groups
-    if bias is None and kept_groups == num_groups:
+    if (bias is None or not np.any(bias)) and kept_groups == num_groups:
         return best_first(logits)[:k]
     biased = np.exp(log_scores(logits, score)) + (0 if bias is None else bias)
     order = best_first(biased)

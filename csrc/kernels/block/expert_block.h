@@ -51,6 +51,8 @@ void ExpertBlock(const Context& context, const ExpertBlockParams& p, Multiply mu
   dispatch.row = static_cast<int32_t*>(index.get());
   dispatch.count = p.counts;
   dispatch.row_weight = row_weight.get();
+  const auto row_expert = p.down_bias ? ScratchMemory(context, slots * 4) : nullptr;
+  dispatch.row_expert = static_cast<int32_t*>(row_expert.get());
   std::shared_ptr<void> inner_weight, outer_weight;
   if (p.dtype == DType::kFloat16) {
     inner_weight = ScratchMemory(context, weight_bytes);
@@ -77,17 +79,20 @@ void ExpertBlock(const Context& context, const ExpertBlockParams& p, Multiply mu
             {},
             rows.get()});
 
-  const auto combine = [&](const void* from, int64_t count, Array slot_rows, const void* weight,
-                           const void* addend, void* to) {
-    Slots table{p.tokens, p.k, count, slot_rows.data, slot_rows.dtype, weight, p.weight.dtype};
+  const auto combine = [&](Slots table, const void* weight, const void* from, const void* addend,
+                           void* to) {
+    table.weight = weight;
+    table.weight_dtype = p.weight.dtype;
     table.weighted = weight != nullptr;
     GatherRows(context, {table, p.dtype, p.hidden, from, to, addend});
   };
-  const auto biased = p.down_bias ? matrix(p.tokens, p.hidden) : nullptr;
-  if (p.down_bias)
-    combine(p.down_bias, p.experts, p.expert_id, p.weight.data, p.addend, biased.get());
-  combine(rows.get(), slots, {index.get(), DType::kInt32}, outer_weight.get(),
-          p.down_bias ? biased.get() : p.addend, p.y);
+  const auto outputs = p.down_bias ? matrix(slots, p.hidden) : rows;
+  if (p.down_bias) {  // each row gains its expert's bias, times its weight
+    combine({slots, 1, p.experts, row_expert.get(), DType::kInt32}, row_weight.get(), p.down_bias,
+            rows.get(), outputs.get());
+  }
+  combine({p.tokens, p.k, slots, index.get(), DType::kInt32}, outer_weight.get(), outputs.get(),
+          p.addend, p.y);
 }
 
 }  // namespace moe_ext

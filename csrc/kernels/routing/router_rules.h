@@ -19,9 +19,15 @@ namespace moe_ext {
 
 MOE_HOST_DEVICE bool LeavesOutGroups(const RouterParams& p) { return p.kept_groups < p.groups; }
 
-// Otherwise the logits give the same order, and do not tie where the scores saturate.
-MOE_HOST_DEVICE bool ChoosesByScore(const RouterParams& p) {
-  return p.bias.data != nullptr || LeavesOutGroups(p);
+// Without groups, and with no bias but zeros, the logits give the same order, and do not tie where
+// the scores saturate.
+template <class Team>
+MOE_TEAM bool ChoosesByScore(const RouterParams& p) {
+  int biased = LeavesOutGroups(p);
+  for (int64_t e = Team::First(); p.bias.data && !biased && e < p.in.experts; e += Team::kSize) {
+    biased = LoadFloat(p.bias.data, p.bias.dtype, e) != 0;
+  }
+  return Team::Max(biased);
 }
 
 // kWorstMerit is left for the experts of groups that are left out, which must lose even to NaN.

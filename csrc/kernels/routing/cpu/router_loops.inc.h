@@ -92,14 +92,15 @@ void RouteTokens(const RouterParams& p, int64_t begin, int64_t end) {
   const int64_t experts = p.in.experts, k = p.in.k;
   SmallArray<float, kFewExperts> bias_buffer(experts);
   const float* bias = BiasOrZeros(p.bias, experts, bias_buffer.data());
+  const bool by_score = ChoosesByScore<OneThread>(p);
   TokenScores<T> scores(p.in);
   Ranking ranking(experts), groups(p.groups);
   for (int64_t token = begin; token < end; ++token) {
     if (StoreIfMasked<S, OneThread>(p, token)) continue;
     scores.LoadLogits(token);
-    if (!ChoosesByScore(p)) scores.StoreMerits(1, bias, ranking.merits());
+    if (!by_score) scores.StoreMerits(1, bias, ranking.merits());
     const Scaling<S> scaling = p.in.sigmoid ? Scaling<S>{} : scores.TakeExponentials();
-    if (ChoosesByScore(p)) {
+    if (by_score) {
       if (p.in.sigmoid) scores.TakeSigmoid();
       scores.StoreMerits(scaling.factor, bias, ranking.merits());
     }

@@ -74,13 +74,14 @@ MOE_DEVICE void LeaveOutGroups(const RouterParams& p, int32_t* merits, int32_t* 
 template <class S>
 MOE_KERNEL ScoreAndChoose(RouterParams p, int32_t* scratch) {
   const RouterInput& in = p.in;
+  const bool by_score = ChoosesByScore<Warp>(p);
   for (int64_t token = FirstWarp(); token < in.tokens; token += Warps()) {
     if (StoreIfMasked<S, Warp>(p, token)) continue;
     const Scaling<S> scaling = in.sigmoid ? Scaling<S>{} : SoftmaxScaling<S>(in, token);
     int32_t* merits = scratch + token * (in.experts + p.groups);
     for (int64_t e = Lane(); e < in.experts; e += kWarp) {
       const S logit = LogitOf<S>(in, token, e);
-      const S ranked = ChoosesByScore(p) ? Score(in.sigmoid, logit, scaling) : logit;
+      const S ranked = by_score ? Score(in.sigmoid, logit, scaling) : logit;
       const double bias = p.bias.data ? LoadFloat(p.bias.data, p.bias.dtype, e) : 0;
       merits[e] = RouterMerit(static_cast<float>(ranked), static_cast<float>(bias));
     }
