@@ -10,8 +10,9 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from . import _arguments
-from ._call import graph_op
-from ._paddle_private import ExactStateLayer
+from ._call import autocast, graph_op
+from ._library import PADDLE_3
+from ._paddle_private import ExactStateLayer, as_parameter
 from .functional import moe_balance_loss, moe_combine, moe_experts, moe_route, moe_z_loss
 from .functional._attributes import checked_attributes
 from .functional._expert_parallel import own_experts
@@ -294,7 +295,7 @@ def _router_input(x: Tensor, mask: Tensor | None, hidden: int) -> Tensor:
 @graph_op
 def _linear(wide_x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     dtype = wide_dtype(wide_x)
-    with paddle.amp.auto_cast(enable=False):
+    with autocast.off():
         if 0 in wide_x.shape:  # matmul's gradient would fail, and a combine of no tokens is as good
             product = moe_combine(widened(weight, dtype), wide_x, wide_x.astype("int32"))
         else:
@@ -327,7 +328,10 @@ def _size(name: str, value: int, least: int) -> int:
 
 def _random(shape: list[int], dtype: Any) -> Tensor:
     """Keeps the variance of the product that of its input."""
-    start = paddle.nn.initializer.Normal(std=shape[-2] ** -0.5)
+    deviation = shape[-2] ** -0.5
+    if not PADDLE_3:  # which draws no 16-bit floats on a CPU
+        return as_parameter((paddle.randn(shape, "float32") * deviation).astype(dtype))
+    start = paddle.nn.initializer.Normal(std=deviation)
     return paddle.create_parameter(shape, dtype, default_initializer=start)
 
 

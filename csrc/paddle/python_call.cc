@@ -96,12 +96,12 @@ const paddle::Tensor* AsEager(py::handle object) {
 
 bool IsPlainTensor(py::handle object) {
   const paddle::Tensor* tensor = AsEager(object);
-  return tensor && tensor->is_dense_tensor() && tensor->initialized();
+  return tensor && tensor->defined() && tensor->is_dense_tensor() && tensor->initialized();
 }
 
 bool IsDistributed(py::handle object) {
   const paddle::Tensor* tensor = AsEager(object);
-  return tensor && tensor->is_dist_tensor();
+  return tensor && tensor->defined() && tensor->is_dist_tensor();
 }
 
 bool IsTrainable(py::handle tensor) {

@@ -6,7 +6,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from .._call import graph_op
+from .._call import autocast, graph_op
 from .._library import PADDLE_3
 from ._router_tensors import (
     check_floats,
@@ -53,7 +53,7 @@ def moe_balance_loss(logits: Tensor, expert_id: Tensor, score: str = "softmax") 
         raise ValueError("logits must have shape [..., E] with a known E")
     if 0 in logits.shape or 0 in expert_id.shape:
         return _zero(logits, dtype)
-    with paddle.amp.auto_cast(enable=False):
+    with autocast.off():
         counts = count_slots(expert_id, experts).astype(dtype)
         live = (expert_id >= 0).any(-1)
         logs = _live_rows(logits, live).clip(min=_LOWEST_LOGIT)
@@ -85,7 +85,7 @@ def moe_z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
         check_mask(mask, logits)
     if 0 in logits.shape:
         return _zero(logits, dtype)
-    with paddle.amp.auto_cast(enable=False):
+    with autocast.off():
         live = (widened(logits, dtype) != -math.inf).any(-1)  # else the token has no score at all
         live = live if mask is None else live & mask
         totals = paddle.logsumexp(_live_rows(logits, live), axis=1, keepdim=True)

@@ -96,12 +96,10 @@ def test_exports_and_serves_any_size(tmp_path, masked):
 @pytest.mark.parametrize("trainable", [False, True])
 def test_no_tokens_give_gradients_of_zeros(mode, trainable):
     layer, x = make_layer(**LOSSES), runners.to_tensor(np.zeros((2, 0, 8), np.float32), trainable)
-    if mode == "recompute":
-        y, loss, _ = recompute(layer, x, use_reentrant=False, preserve_rng_state=False)
-    else:
-        y, loss, _ = (layer if mode == "dygraph" else paddle.jit.to_static(layer, full_graph=True))(
-            x
-        )
+    if mode == "full_graph":
+        paddle.jit.to_static(layer, full_graph=True)
+    options = {"use_reentrant": False, "preserve_rng_state": False}
+    y, loss, _ = recompute(layer, x, **options) if mode == "recompute" else layer(x)
     (y.sum() + loss).backward()
     assert y.shape == x.shape and not any(p.grad.numpy().any() for p in layer.parameters())
 

@@ -130,8 +130,9 @@ def test_batched_gemm_and_its_two_gradients():
     ]:
         result = builtin.batched_gemm(*map(to_tensor, operands), sizes, *flags)
         np.testing.assert_array_equal(result.numpy(), np.einsum(formula, owner, *operands))
+    trainable = paddle.to_tensor(x, stop_gradient=False)
     with pytest.raises(NotImplementedError, match="trans_lhs has no gradient"):
-        builtin.batched_gemm(to_tensor(x, True), to_tensor(dy), sizes, True, False)
+        builtin.batched_gemm(trainable, to_tensor(dy), sizes, True, False)
 
 
 @pytest.mark.parametrize("cleared", [False, True])

@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_moe_ext._library import PADDLE_3
 from paddle_moe_ext._paddle_private import ExactStateLayer, warn_if_unknown
 
 
@@ -42,7 +43,8 @@ def test_a_layer_loads_all_of_its_state_or_none(prefix):
 def test_no_cast_touches_the_buffers():
     model = paddle.nn.Sequential(Pair())
     model.to(dtype="float32")
-    model.astype("float32")
+    if PADDLE_3:  # that of 2.6 bypasses the layer, as the manual says
+        model.astype("float32")
     paddle.amp.decorate(model, level="O2", dtype="bfloat16")
     assert (model[0].values(), model[0].first.dtype) == ([2**24 + 1, 2], paddle.int32)
 
