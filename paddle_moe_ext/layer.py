@@ -313,9 +313,10 @@ def _widened_for(x: Tensor, bias: Any) -> Any:
 @graph_op
 def _shared_slots(expert_id: Tensor, wide_x: Tensor, gate: Tensor | None) -> tuple[Tensor, Tensor]:
     """The shared expert is expert 0 of a block of its own, which masked tokens do not enter."""
-    ids = expert_id[..., :1].clip(max=0)
+    live = (expert_id[..., :1] >= 0).astype("float32")
+    ids = (live - 1).astype("int32")
     if gate is None:
-        return ids, (ids + 1).astype("float32")
+        return ids, live
     return ids, paddle.nn.functional.sigmoid(_linear(wide_x, gate))
 
 

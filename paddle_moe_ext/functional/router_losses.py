@@ -87,6 +87,7 @@ def moe_z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
         return _zero(logits, dtype)
     with autocast.off():
         live = (widened(logits, dtype) != -math.inf).any(-1)  # else the token has no score at all
+        live.stop_gradient = True  # or Paddle 2 builds a gradient of it
         live = live if mask is None else live & mask
         totals = paddle.logsumexp(_live_rows(logits, live), axis=1, keepdim=True)
         return _mean_of_live(totals * totals, live).sum()

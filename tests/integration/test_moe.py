@@ -35,6 +35,10 @@ def step(layer, forward, x, mask):
     return [y.numpy(), loss.numpy(), np.array(counts), *gradients_of([x, *layer.parameters()])]
 
 
+def serve(prefix, x, mask):
+    return runners.predict(prefix, {"x": x.numpy(), "mask": mask.numpy()}, has_scalars=True)
+
+
 def test_matches_its_twin(device):
     layer, inputs = make_layer(**LOSSES), batch(13)
     expected = step(layer, lambda *inputs: twin(layer, *inputs), *inputs)
@@ -88,7 +92,7 @@ def test_exports_and_serves_any_size(tmp_path, masked):
     paddle.jit.save(copy.deepcopy(layer), prefix, specs[: 1 + masked])
     for x, mask in (batch(1, 1), batch(3, 7)):
         expected = [tensor.numpy() for tensor in layer(x, mask if masked else None)]
-        assert_match(runners.predict(prefix, {"x": x.numpy(), "mask": mask.numpy()}), expected)
+        assert_match(serve(prefix, x, mask), expected)
 
 
 @runners.needs_paddle_3
@@ -181,7 +185,7 @@ def test_a_transposed_view_stays_one(tmp_path, listed):
     assert held.data_ptr() == stored.data_ptr()
     specs = [InputSpec([None, 8], "float32", "x"), InputSpec([None], "bool", "mask")]
     paddle.jit.save(layer, prefix := str(tmp_path / "model"), specs)
-    assert_match(runners.predict(prefix, {"x": x.numpy(), "mask": mask.numpy()})[:1], expected[:1])
+    assert_match(serve(prefix, x, mask)[:1], expected[:1])
 
 
 def test_weights_side_by_side_are_trained_and_saved():

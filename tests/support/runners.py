@@ -110,11 +110,13 @@ def _run_program(function, arguments, trainable, output_gradients):
     return results[: len(outputs)], results[len(outputs) :]
 
 
-def predict(prefix, inputs):
+def predict(prefix, inputs, has_scalars=False):
     """Serves an exported model from the default predictor. `inputs` maps names to arrays."""
     graph = f"{prefix}.json" if PADDLE_3 else f"{prefix}.pdmodel"
     config = paddle.inference.Config(graph, f"{prefix}.pdiparams")
     config.disable_glog_info()
+    if has_scalars and not PADDLE_3:  # whose oneDNN takes none, as docs/export.md says
+        config.disable_mkldnn()
     predictor = paddle.inference.create_predictor(config)
     for name in predictor.get_input_names():
         predictor.get_input_handle(name).copy_from_cpu(inputs[name])
