@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _arguments
+from .._library import PADDLE_3
 from .._paddle_private import as_parameter
 from . import interface, plain
 from .interface import ExpertWeight, PerExpert, shape_of
@@ -17,19 +18,25 @@ def hold(layer: paddle.nn.Layer, name: str, weight: Any) -> None:
         delattr(layer, name)
     if isinstance(weight, (list, tuple)):
         matrices = _arguments.tensor_list(name, weight)
-        if _is_transposed(matrices):
+        if _can_stay_views(matrices):
             weight = BufferList(matrices)
         else:
             weight = paddle.nn.ParameterList([as_parameter(matrix) for matrix in matrices])
     elif isinstance(weight, Tensor):
-        if _is_transposed([weight]):
+        if _can_stay_views([weight]):
             return layer.register_buffer(name, weight)
         weight = as_parameter(weight)
     paddle.nn.Layer.__setattr__(layer, name, weight)
 
 
-def _is_transposed(matrices: list[Tensor]) -> bool:
-    return plain.as_stored(matrices)[1] == "transposed"
+def frozen(tensor: Tensor) -> Tensor:
+    """For a buffer. It shares the tensor's memory, unless that is a view that cannot stay one."""
+    return tensor.detach() if _can_stay_views([tensor]) else tensor.detach().contiguous()
+
+
+def _can_stay_views(matrices: list[Tensor]) -> bool:
+    """Transposed ones can, but not in Paddle 2, which exports a view without its strides."""
+    return PADDLE_3 and plain.as_stored(matrices)[1] == "transposed"
 
 
 class BufferList(ExpertWeight, paddle.nn.Layer):

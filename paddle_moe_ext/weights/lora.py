@@ -8,7 +8,7 @@ from paddle import Tensor
 from .. import _arguments
 from .._call import call, graph_op
 from . import interface, plain
-from .holding import BufferList
+from .holding import BufferList, frozen
 from .interface import ExpertWeight, PerExpert, Weight, shape_of
 
 
@@ -91,9 +91,9 @@ class LoRAExperts(LowRankUpdate, paddle.nn.Layer):
                 parameter.stop_gradient = True
             self.base = base
         elif isinstance(base, (list, tuple)):
-            self.base = BufferList([m.detach() for m in _arguments.tensor_list("base", base)])
+            self.base = BufferList([frozen(m) for m in _arguments.tensor_list("base", base)])
         else:
-            self.register_buffer("base", _arguments.tensor("base", base).detach())
+            self.register_buffer("base", frozen(_arguments.tensor("base", base)))
 
     def merge(self) -> Tensor:
         """The updated weights ``[E, K, M]``: in the dtype of a float base, and else in float32."""

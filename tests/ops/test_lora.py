@@ -103,7 +103,7 @@ class Block(paddle.nn.Layer):
         return moe_experts(x, expert_id, weights, self.gate_up, self.down, gate_up_bias=x[:3, :8])
 
 
-@pytest.mark.parametrize("kind", ["list", "side by side"])
+@pytest.mark.parametrize("kind", ["list", "transposed", "side by side"])
 def test_a_block_is_traced_and_exported(kind, tmp_path):
     block, x = Block(kind), paddle.randn([7, 16])
     expected = block(x).numpy()

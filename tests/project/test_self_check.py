@@ -64,6 +64,8 @@ def test_a_case_has_gradients_and_needs_none_of_paddles_kernels_unless_it_says_s
     results, kernels = kernels_of_paddle(case)
     assert any(name.startswith("gradient") for name in results) == case.backward
     cublas_copies_and_views = {"matmul_v2", "assign", "empty", "transpose2", "transpose_grad"}
+    if title.endswith("no token"):
+        kernels -= {"fill_constant"}  # of an empty gradient in Paddle 2, which launches nothing
     assert case.composed or kernels <= cublas_copies_and_views
 
 

@@ -14,8 +14,8 @@ constexpr int64_t kMaxDecodingRows = 256, kDecodingRowsPerExpert = 4;
 // The bounds below are where the next backend overtakes: `python benchmarks cpu --ops cliffs`.
 int64_t MaxStreamedRows(DType dtype, const Weights& weight) {
   if (dtype == DType::kFloat64) return 16;  // there are no panels of float64
-  if (!weight.packed()) return weight.transposed ? 6 : 8;
-  return !weight.transposed && cpu::Int4BFloat16Loop(weight.code, dtype) ? 32 : 4;
+  if (!weight.packed()) return 12;
+  return !weight.transposed && cpu::Int4BFloat16Loop(weight.code, dtype) ? 32 : 8;
 }
 
 // Panels are multiplied in float32, at half the rate of a processor that has bfloat16.

@@ -63,11 +63,8 @@ class Plan {
     const bool transposed = p.weight.transposed, wide = g.dtype == DType::kFloat64;
     // Weights that must be expanded first take narrow tiles, to stay in the cache.
     const bool expands = p.weight.packed() && (transposed || wide);
-    const int64_t whole = transposed ? g.columns : g.columns / kSpanAlignment * kSpanAlignment;
-    Add(Backend::kStreaming, expert, group, kStreamedRows, {0, whole},
-        expands ? kSpanAlignment : SharedWidth(whole, active));
-    Add(wide || g.inner == 0 ? Backend::kStreaming : Backend::kPanels, expert, group, kStreamedRows,
-        {whole, g.columns}, kSpanAlignment);
+    Add(Backend::kStreaming, expert, group, kStreamedRows, {0, g.columns},
+        expands ? kSpanAlignment : SharedWidth(g.columns, active));
   }
 
   void Add(Backend backend, int64_t expert, Span group, int64_t max_rows, Span columns,

@@ -38,7 +38,7 @@ struct Differences {
 
 template <int kRows>
 inline void AddTile(const Slab& slab, int64_t column, const Pairs* x, __m512i differences,
-                    float* sums, Prefetcher* prefetcher) {
+                    float* sums, int64_t sums_stride, Prefetcher* prefetcher) {
   Words offsets[kTileVectors];  // 16 - z in every byte
 #pragma GCC unroll 4
   for (int v = 0; v < kTileVectors; ++v) {
@@ -74,7 +74,7 @@ inline void AddTile(const Slab& slab, int64_t column, const Pairs* x, __m512i di
         _mm512_loadu_ps(static_cast<const float*>(slab.scales) + column + v * kLanes);
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
-      float* sum = sums + r * slab.columns + column + v * kLanes;
+      float* sum = sums + r * sums_stride + column + v * kLanes;
       _mm512_storeu_ps(sum, _mm512_fmadd_ps(partial[r][v], scale, _mm512_loadu_ps(sum)));
     }
   }
@@ -105,8 +105,8 @@ void AddSlab(const Slab& slab, const SlabProduct& product) {
                          : left == 2 ? AddTile<2>
                          : left == 3 ? AddTile<3>
                                      : AddTile<4>;
-        add(slab, column, x + r, differences, product.sums + (first + r) * slab.columns,
-            first + r == 0 ? &prefetcher : nullptr);
+        add(slab, column, x + r, differences, product.sums + (first + r) * product.sums_stride,
+            product.sums_stride, first + r == 0 ? &prefetcher : nullptr);
       }
     }
   }

@@ -7,7 +7,7 @@ namespace moe_ext::cpu {
 
 // For one dtype T. "Wide" is Accumulator<T>, as x and sums are. Sizes count elements.
 struct MatmulLoops {
-  // sums [rows, columns] = x [rows, inner] @ matrix, for a multiple of kSpanAlignment columns.
+  // sums [rows, Padded(columns)] = x [rows, inner] @ matrix, with an edge as RaggedEdge says.
   // Reads the matrix once, as it lies, and adds in the order of `inner`.
   void (*stream)(const void* x, int64_t rows, int64_t inner, MatrixView matrix, int64_t columns,
                  void* sums);

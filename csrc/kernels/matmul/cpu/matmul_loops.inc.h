@@ -16,9 +16,8 @@ MOE_INLINE void PrefetchPair(const T* at, int64_t ahead) {
 
 // Adds x[:, :kRows] @ matrix[:kRows, :columns] to the sums, which are in the order of Pair::Load.
 template <class T, int kRows>
-MOE_INLINE void AddMatrixRows(const Accumulator<T>* x, int64_t rows, int64_t x_stride,
-                              const T* matrix, int64_t stride, int64_t columns,
-                              Accumulator<T>* sums) {
+void AddMatrixRows(const Accumulator<T>* x, int64_t rows, int64_t x_stride, const T* matrix,
+                   int64_t stride, int64_t columns, Accumulator<T>* sums, int64_t sums_stride) {
   using P = Pair<T>;
   for (int64_t column = 0; column < columns; column += P::kWidth) {
     P weights[kRows];
@@ -28,7 +27,7 @@ MOE_INLINE void AddMatrixRows(const Accumulator<T>* x, int64_t rows, int64_t x_s
       PrefetchPair(at, kRows * stride);
     }
     for (int64_t row = 0; row < rows; ++row) {
-      Accumulator<T>* at = sums + row * columns + column;
+      Accumulator<T>* at = sums + row * sums_stride + column;
       P sum = P::LoadWide(at);
       MOE_UNROLL for (int i = 0; i < kRows; ++i) {
         const typename P::Vector factor = x[row * x_stride + i] - typename P::Vector{};
@@ -62,18 +61,21 @@ void StreamMatrix(const void* x_data, int64_t rows, int64_t inner, MatrixView vi
                   void* sums_data) {
   using P = Pair<T>;
   const auto* x = static_cast<const Accumulator<T>*>(x_data);
-  const T* matrix = static_cast<const T*>(view.data);
   auto* sums = static_cast<Accumulator<T>*>(sums_data);
-  std::fill_n(sums, rows * columns, 0);
-  int64_t i = 0;
-  for (; i + kDepth <= inner; i += kDepth) {
-    AddMatrixRows<T, kDepth>(x + i, rows, inner, matrix + i * view.stride, view.stride, columns,
-                             sums);
+  const RaggedEdge edge(columns);
+  const int64_t padded = Padded(columns), stride = view.stride;
+  std::fill_n(sums, rows * padded, 0);
+  for (int64_t i = 0, depth; i < inner; i += depth) {
+    const T* matrix = static_cast<const T*>(view.data) + i * stride;
+    depth = i + kDepth <= inner ? kDepth : 1;
+    const auto add = depth == kDepth ? AddMatrixRows<T, kDepth> : AddMatrixRows<T, 1>;
+    add(x + i, rows, inner, matrix, stride, edge.whole, sums, padded);
+    if (edge.exists()) {
+      add(x + i, rows, inner, matrix + edge.begin, stride, kSpanAlignment, sums + edge.whole,
+          padded);
+    }
   }
-  for (; i < inner; ++i) {
-    AddMatrixRows<T, 1>(x + i, rows, inner, matrix + i * view.stride, view.stride, columns, sums);
-  }
-  for (auto* at = sums; P::kSplit && at < sums + rows * columns; at += P::kWidth) {
+  for (auto* at = sums; P::kSplit && at < sums + rows * padded; at += P::kWidth) {
     P::LoadWide(at).InElementOrder().StoreWide(at);
   }
 }

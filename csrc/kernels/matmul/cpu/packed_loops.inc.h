@@ -27,10 +27,12 @@ MOE_INLINE Floats LoadScales(const Slab& slab, int64_t column) {
   return reinterpret_cast<Floats>(powers < least ? least : powers);
 }
 
-// Code::Value for a register of words. This one is for small floats.
+// Code::Value for a register of words, in multiples of kUnit. This one is for small floats.
 template <class C, bool kInteger = C::kExponentBits == 0>
 class Unpacker {
  public:
+  static constexpr float kUnit = 1;
+
   Unpacker() = default;
   MOE_INLINE explicit Unpacker(Words) {}
 
@@ -56,12 +58,35 @@ class Unpacker {
   }
 };
 
+// An FP8 code, moved one bit down, is the float16 of 1/256 of its value, also if it is subnormal.
+// The processor widens that.
+template <>
+class Unpacker<KnownCode<8, 4>> {
+ public:
+  static constexpr float kUnit = 256;
+
+  Unpacker() = default;
+  MOE_INLINE explicit Unpacker(Words) {}
+
+  MOE_INLINE Floats At(Words words, int position) const {
+    typedef int16_t Shorts __attribute__((vector_size(sizeof(Words))));
+    typedef uint16_t Unsigned __attribute__((vector_size(sizeof(Words))));
+    Unsigned order{};  // the low half of every word, and then the high half
+    MOE_UNROLL for (int i = 0; i < kLanes; ++i) order[i] = 2 * i, order[kLanes + i] = 2 * i + 1;
+    const Unsigned pairs = __builtin_shuffle(Unsigned(words), order);
+    const Unsigned halves = Unsigned(Shorts(position % 2 ? pairs : pairs << 8) >> 1) & 0xbf80;
+    return LoadHalves(reinterpret_cast<const char*>(&halves) + position / 2 * sizeof(Words) / 2);
+  }
+};
+
 // Gives an integer minus its zero point, exactly and without a conversion. A field stays where it
 // lies in its half of the word, under the exponent at which its lowest bit is worth 1. That float
 // is a power of two plus the integer, and the same is done to the zero point.
 template <class C>
 class Unpacker<C, true> {
  public:
+  static constexpr float kUnit = 1;
+
   Unpacker() = default;
   MOE_INLINE explicit Unpacker(Words zeros) {
     MOE_UNROLL for (int i = 0; i < kPerHalf; ++i) {
@@ -87,7 +112,8 @@ class Unpacker<C, true> {
 };
 
 template <class C, int kRows>
-void AddRows(const Slab& given, const float* x, int64_t x_stride, float* sums) {
+void AddRows(const Slab& given, const float* x, int64_t x_stride, float* sums,
+             int64_t sums_stride) {
   const Slab slab = given;  // a copy that the stores below cannot alias
   Prefetcher prefetcher = slab.Below();
   for (int64_t column = 0; column < slab.columns; column += kTileWidth) {
@@ -110,9 +136,9 @@ void AddRows(const Slab& given, const float* x, int64_t x_stride, float* sums) {
       }
     }
     MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      const Floats scale = LoadScales(slab, column + v * kLanes);
+      const Floats scale = LoadScales(slab, column + v * kLanes) * Unpacker<C>::kUnit;
       MOE_UNROLL for (int r = 0; r < kRows; ++r) {
-        float* sum = sums + r * slab.columns + column + v * kLanes;
+        float* sum = sums + r * sums_stride + column + v * kLanes;
         StoreVector<false>(reinterpret_cast<char*>(sum),
                            MultiplyAdd(partial[r][v], scale, Load<Floats>(sum)));
       }
@@ -126,7 +152,8 @@ void AddSlab(const Slab& slab, const SlabProduct& product) {
                                                  AddRows<C, kTileRows>};
   for (int64_t r = 0; r < product.rows; r += kTileRows) {
     kLoops[std::min<int64_t>(kTileRows, product.rows - r) - 1](
-        slab, product.x + r * product.x_stride, product.x_stride, product.sums + r * slab.columns);
+        slab, product.x + r * product.x_stride, product.x_stride,
+        product.sums + r * product.sums_stride, product.sums_stride);
   }
 }
 
@@ -141,8 +168,10 @@ MOE_INLINE Pair<T> InStoreOrder(V first, V second) {
 template <class C, class T>
 MOE_INLINE void ExpandColumns(const Slab& slab, int64_t column, int64_t count, T* out,
                               int64_t stride, Prefetcher* prefetcher) {
+  constexpr float kUnit = Unpacker<C>::kUnit;
   const int64_t other = column + kLanes;
-  const Pair<T> scales = InStoreOrder<T>(LoadScales(slab, column), LoadScales(slab, other));
+  const Pair<T> scales =
+      InStoreOrder<T>(LoadScales(slab, column) * kUnit, LoadScales(slab, other) * kUnit);
   const Pair<T> zeros = InStoreOrder<T>(LoadZeros(slab, column), LoadZeros(slab, other));
   const Unpacker<C> first{Words(zeros.v[0])}, second{Words(zeros.v[1])};
   for (int64_t i = 0; i < slab.word_rows; ++i) {

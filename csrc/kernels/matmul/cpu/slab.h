@@ -17,6 +17,12 @@ struct Slab {
   int64_t word_rows;
   int64_t columns;
 
+  Slab Part(int64_t first, int64_t count) const {
+    const void* own_scales = static_cast<const char*>(scales) + first * SizeOf(scale_dtype);
+    return {words + first, own_scales, scale_dtype, zeros ? zeros + first : nullptr,
+            stride,        word_rows,  count};
+  }
+
   // The loops walk a slab in tiles, down the rows, which the hardware prefetcher follows badly. So
   // for each line that they read, they fetch a line of the slab below.
   Prefetcher Below() const {
@@ -31,7 +37,8 @@ struct SlabProduct {
   const float* x;
   int64_t x_stride;
   int64_t rows;
-  float* sums;  // [rows, slab.columns]
+  float* sums;
+  int64_t sums_stride;
 };
 
 // The slab's columns are a multiple of kSpanAlignment.

@@ -31,6 +31,18 @@ constexpr int64_t kSpanAlignment = 64;
 
 inline int64_t Padded(int64_t size) { return CeilDiv(size, kSpanAlignment) * kSpanAlignment; }
 
+// The streaming loops take whole spans only. They serve a ragged edge with one that is moved back
+// to end there, and whose sums come last in a row of Padded(columns). The matrix must be that wide.
+struct RaggedEdge {
+  explicit RaggedEdge(int64_t columns)
+      : whole(columns / kSpanAlignment * kSpanAlignment), begin(columns - kSpanAlignment) {}
+
+  bool exists() const { return begin + kSpanAlignment > whole; }
+
+  int64_t whole;  // the columns before the edge, and where the moved span's sums begin
+  int64_t begin;  // the moved span's first column, which may lie before the first
+};
+
 // Cuts [0, size) into equal spans of at most about `limit`, at multiples of `alignment`.
 class Cut {
  public:

@@ -29,26 +29,31 @@ void TileWorker::Stream(const Weights& x, const Weights& weight, const Tile& til
   Begin(rows, columns, transposed ? columns : Padded(columns));
   const void* wide =
       ViewOf(x, 0, {tile.rows, {0, inner}}, wide_dtype(), Wide(a_scratch_, rows * inner)).data;
-  const bool whole = columns == stride_;
-  if (weight.packed() && !transposed && whole && dtype_ != DType::kFloat64) {
-    return StreamPacked(weight, tile.expert, static_cast<const float*>(wide), rows, dtype_,
-                        tile.columns, static_cast<float*>(sums_));
+  const bool in_place = !weight.packed() || (!transposed && dtype_ != DType::kFloat64);
+  const Rectangle part = StoredPart(weight, {0, inner}, tile.columns);
+  if (!in_place || (!transposed && weight.width < kSpanAlignment)) {
+    void* expanded = Wide(b_scratch_, inner * stride_);
+    if (columns < stride_) memset(expanded, 0, inner * stride_ * SizeOf(wide_dtype()));
+    const MatrixView view{expanded, transposed ? inner : stride_};
+    ExpandPart(weight, tile.expert, part, wide_dtype(), expanded, view.stride);
+    const MatmulLoops loops = CurrentMatmulLoops(wide_dtype());
+    return (transposed ? loops.dots : loops.stream)(wide, rows, inner, view, stride_, sums_);
   }
 
-  const Rectangle part = StoredPart(weight, {0, inner}, tile.columns);
-  DType dtype = weight.dtype;
-  MatrixView view;
-  if (!weight.packed() && whole) {
-    view = ViewOf(weight, tile.expert, part, dtype, nullptr);
-  } else {  // the loops below take only floats, and only whole spans
-    dtype = wide_dtype();
-    void* expanded = Wide(b_scratch_, inner * stride_);
-    if (!whole) memset(expanded, 0, inner * stride_ * SizeOf(dtype));
-    view = {expanded, transposed ? inner : stride_};
-    ExpandPart(weight, tile.expert, part, dtype, expanded, view.stride);
+  if (weight.packed()) {
+    StreamPacked(weight, tile.expert, static_cast<const float*>(wide), rows, dtype_, tile.columns,
+                 static_cast<float*>(sums_));
+  } else {
+    const MatmulLoops loops = CurrentMatmulLoops(weight.dtype);
+    const MatrixView view = ViewOf(weight, tile.expert, part, weight.dtype, nullptr);
+    (transposed ? loops.dots : loops.stream)(wide, rows, inner, view, columns, sums_);
   }
-  const MatmulLoops loops = CurrentMatmulLoops(dtype);
-  (transposed ? loops.dots : loops.stream)(wide, rows, inner, view, stride_, sums_);
+  const RaggedEdge edge(columns);
+  const int64_t size = SizeOf(wide_dtype()), repeated = stride_ - columns;
+  for (int64_t row = 0; repeated > 0 && row < rows; ++row) {  // drops the sums that were made twice
+    char* sums = static_cast<char*>(sums_) + (row * stride_ + edge.whole) * size;
+    memmove(sums, sums + repeated * size, (columns - edge.whole) * size);
+  }
 }
 
 void TileWorker::Panels(const Weights& x, const Weights& weight, const Tile& tile,

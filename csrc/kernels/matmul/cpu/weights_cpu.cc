@@ -95,9 +95,14 @@ void StreamPacked(const Weights& packed, int64_t expert, const float* x, int64_t
     VisitCode(packed.code,
               [&](auto code) { MOE_WITH_CURRENT_ISA(add = isa::AddSlab<decltype(code)>); });
   }
-  std::fill_n(sums, rows * columns.size(), 0.f);
+  const RaggedEdge edge(columns.size());
+  const int64_t padded = Padded(columns.size());
+  std::fill_n(sums, rows * padded, 0.f);
   ForEachSlab(packed, expert, {{0, packed.height}, columns}, [&](const Slab& slab, int64_t row) {
-    add(slab, {x + row, packed.height, rows, sums});
+    add(slab.Part(0, edge.whole), {x + row, packed.height, rows, sums, padded});
+    if (!edge.exists()) return;
+    add(slab.Part(edge.begin, kSpanAlignment),
+        {x + row, packed.height, rows, sums + edge.whole, padded});
   });
 }
 

@@ -19,8 +19,8 @@ void ExpandPart(const Weights& weight, int64_t expert, Rectangle part, DType as,
 // Points into the weights if they are stored as `as`, and else expands the part into `scratch`.
 MatrixView ViewOf(const Weights& weight, int64_t expert, Rectangle part, DType as, void* scratch);
 
-// sums [rows, columns.size()] = x [rows, height] @ packed[expert][:, columns], reading the words
-// once. `dtype` is what the rows were before they were widened. `columns` is aligned at both ends.
+// sums [rows, Padded(columns)] = x [rows, height] @ packed[expert][:, columns], reading the words
+// once. `dtype` is what the rows were before they were widened. An edge is as RaggedEdge says.
 void StreamPacked(const Weights& packed, int64_t expert, const float* x, int64_t rows, DType dtype,
                   Span columns, float* sums);
 
