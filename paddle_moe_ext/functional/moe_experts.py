@@ -90,10 +90,11 @@ def _block(
 ) -> Tensor:
     # The tokens are asked first, so that a tracer never enters this branch.
     if not needs_graph(x, expert_id, weights, addend) and type(activation) is GLU:
-        inputs = _stored_inputs(gate_up, down, gate_up_bias, down_bias)
-        if inputs:
-            tokens = {"x": x, "expert_id": expert_id, "weights": weights, "addend": addend}
-            return call("moe_experts", **tokens, **inputs, **activation.attributes)[0]
+        y = _in_one_call(
+            x, expert_id, weights, addend, gate_up, down, activation, gate_up_bias, down_bias
+        )
+        if y is not None:
+            return y
 
     experts = shape_of(gate_up, "gate_up")[0]
     rows, index, counts, row_weights, outer_weights = _dispatch(x, expert_id, weights, experts)
@@ -109,22 +110,38 @@ def _block(
     return _combine(outputs, index, outer_weights, addend, x)
 
 
-def _stored_inputs(gate_up: Weight, down: Weight, gate_up_bias: Any, down_bias: Any) -> dict:
-    """The experts' inputs for the block as one native call; none if that cannot serve them."""
+def _in_one_call(
+    x: Tensor,
+    expert_id: Tensor,
+    weights: Tensor,
+    addend: Tensor | None,
+    gate_up: Weight,
+    down: Weight,
+    activation: GLU,
+    gate_up_bias: Any,
+    down_bias: Any,
+) -> Tensor | None:
+    """None if the experts need a graph, or are of a kind that no single kernel reads."""
     first, second = stored(gate_up), stored(down)
     if not (first and second) or needs_graph(first[0], second[0], gate_up_bias, down_bias):
-        return {}
+        return None
     biases, listed = plain.tensors_of("gate_up_bias", gate_up_bias, optional=True)
     if biases and biases[0].ndim != (1 if listed else 2):  # the composed form says what is wrong
-        return {}
-    return {
-        "gate_up": first[0],
-        "gate_up_format": first[1],
-        "down": second[0],
-        "down_format": second[1],
-        "gate_up_bias": biases,
-        "down_bias": None if down_bias is None else plain.stacked(down_bias, "down_bias"),
-    }
+        return None
+    return call(
+        "moe_experts",
+        x=x,
+        expert_id=expert_id,
+        weights=weights,
+        gate_up=first[0],
+        gate_up_format=first[1],
+        down=second[0],
+        down_format=second[1],
+        gate_up_bias=biases,
+        down_bias=None if down_bias is None else plain.stacked(down_bias, "down_bias"),
+        addend=addend,
+        **activation.attributes,
+    )[0]
 
 
 @graph_op
