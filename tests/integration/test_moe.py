@@ -17,7 +17,7 @@ from support.conformance import assert_match, gradients_of
 from support.moe_twin import EVERYTHING, make_layer, twin
 
 LOSSES = {"balance_loss": 0.1, "z_loss": 0.01}
-STORED = Path(__file__).parents[1] / "fixtures/layer-state-1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def batch(*shape):
@@ -217,9 +217,25 @@ def test_given_weights_are_neither_copied_nor_drawn():
     assert after.tolist() == paddle.rand([4]).tolist()
 
 
-def test_the_stored_state_dict_still_loads():
-    layer, stored = ext.MoE(**EVERYTHING), np.load(STORED / "outputs.npz")
-    assert layer.set_state_dict(paddle.load(str(STORED / "state.pdparams"))) == ([], [])
+def with_every_kind_of_weight():
+    layer = ext.MoE(**EVERYTHING | {"inner": 8})
+    layer.gate_up = SideBySideLayer(paddle.randn([8, 8, 8]), paddle.randn([8, 8, 8]).unbind())
+    layer.down = ext.LoRAExperts(ext.quantize_experts(layer.down, group_size=8), 2)
+    layer.shared_gate_up = ext.LoRAExperts(layer.shared_gate_up, 2)
+    layer.shared_down = ext.LoRAExperts(layer.shared_down.unbind(), 2)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "fixture, build",
+    [
+        ("layer-state-1", lambda: ext.MoE(**EVERYTHING)),
+        ("kinds-state-1", with_every_kind_of_weight),
+    ],
+)
+def test_the_stored_state_dict_still_loads(fixture, build):
+    layer, stored = build(), np.load(FIXTURES / fixture / "outputs.npz")
+    assert layer.set_state_dict(paddle.load(str(FIXTURES / fixture / "state.pdparams"))) == ([], [])
     y, _, counts = layer(paddle.to_tensor(stored["x"]))
     assert_match([y.numpy(), counts.numpy()], [stored["y"], stored["counts"]])
 
