@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from .. import _arguments
 from .._call import autocast, graph_op
+from ._transport import exchange
 from .moe_combine_no_weight import moe_combine_no_weight
 from .moe_dispatch import moe_dispatch
 
@@ -140,7 +141,7 @@ def _agree(
     code = next((i for i, kind in enumerate(_FAULTS) if isinstance(fault, kind)), -1)
     headers = paddle.to_tensor([[count, code, *terms] for count in send], "int64")
     one_each = [1] * group.nranks
-    receive, codes, *all_terms = _exchange(group, one_each, one_each, headers).numpy().T.tolist()
+    receive, codes, *all_terms = exchange(group, one_each, one_each, headers).numpy().T.tolist()
     if fault is None:
         for rank, code in enumerate(codes):
             if code >= 0:
@@ -152,28 +153,6 @@ def _agree(
     return list(receive)
 
 
-def _exchange(group: Any, send: list[int], receive: list[int], rows: Tensor) -> Tensor:
-    """Sends send[r] consecutive rows to rank r, and returns the receive[r] rows from each."""
-    if group.nranks == 1:
-        return rows.clone()
-    rows, columns = rows.contiguous(), rows.shape[1]
-    if group.backend.lower() != "gloo":
-        arrived = paddle.empty([sum(receive), columns], rows.dtype)
-        dist.stream.alltoall_single(arrived, rows, receive, send, group, use_calc_stream=True)
-        return arrived
-    # gloo has no all-to-all, and its send blocks: within a pair, the lower rank sends first.
-    parts = rows.split(send)
-    for peer, global_rank in enumerate(group.ranks):
-        if peer == group.rank:
-            continue
-        outgoing = parts[peer].clone()
-        parts[peer] = paddle.empty([receive[peer], columns], rows.dtype)
-        steps = [(dist.send, outgoing), (dist.recv, parts[peer])]
-        for transfer, part in steps if group.rank < peer else reversed(steps):
-            transfer(part, global_rank, group)
-    return paddle.concat(parts)
-
-
 class _Exchange(paddle.autograd.PyLayer):
     """One node for all the tensors, so that every rank sends their gradients in the same order."""
 
@@ -182,19 +161,19 @@ class _Exchange(paddle.autograd.PyLayer):
         ctx: Any, group: Any, send: list[int], receive: list[int], *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.way_back = group, receive, send
-        return tuple(_exchange(group, send, receive, tensor) for tensor in tensors)
+        return tuple(exchange(group, send, receive, tensor) for tensor in tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
         group, send, receive = ctx.way_back
-        return tuple(_exchange(group, send, receive, gradient) for gradient in gradients)
+        return tuple(exchange(group, send, receive, gradient) for gradient in gradients)
 
 
 def _travel(group: Any, send: list[int], receive: list[int], *tensors: Tensor) -> list[Tensor]:
-    """_exchange, with gradients for those tensors that need one."""
+    """exchange, with gradients for those tensors that need one."""
     trainable = [tensor for tensor in tensors if not tensor.stop_gradient]
     recorded = iter(_Exchange.apply(group, send, receive, *trainable) if trainable else ())
     return [
-        _exchange(group, send, receive, tensor) if tensor.stop_gradient else next(recorded)
+        exchange(group, send, receive, tensor) if tensor.stop_gradient else next(recorded)
         for tensor in tensors
     ]

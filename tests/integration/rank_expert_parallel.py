@@ -23,6 +23,7 @@ ROUTED = ("gate_up", "down", "gate_up_bias", "down_bias")
 
 
 def own_tokens(tokens_by_rank):
+    """A rank past the end of the list has none."""
     return slice(sum(tokens_by_rank[:RANK]), sum(tokens_by_rank[: RANK + 1]))
 
 
@@ -80,7 +81,7 @@ def check_that_a_token_travels_once_to_each_rank():
     by_token, by_expert = arguments(4, [0])
     by_token["expert_id"] = np.array([[0, 1, 2], [4, 0, 5], [-1, -1, -1], [7, 6, 7]])
     inputs = tensors_of(by_token, slice(None)) | tensors_of(by_expert, OWN_EXPERTS)
-    sent, exchange = [], _expert_parallel._exchange
+    sent, exchange = [], _expert_parallel.exchange
 
     def watched(group, send, receive, rows):
         if rows.shape[1] == HIDDEN:
@@ -88,9 +89,9 @@ def check_that_a_token_travels_once_to_each_rank():
         return exchange(group, send, receive, rows)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_expert_parallel, "_exchange", watched)
+        patch.setattr(_expert_parallel, "exchange", watched)
         ext.moe_experts(**inputs, group=GROUP)
-    assert sent == [[2, 2, 0][:RANKS], [2 if RANK < 2 else 0] * RANKS]
+    assert sent == [[2, 2, 0, 0][:RANKS], [2 if RANK < 2 else 0] * RANKS]
 
 
 def check_that_one_ranks_fault_is_raised_on_all():
@@ -194,4 +195,5 @@ check_training([12, 0, 5])
 check_training([0, 12, 5], recomputed=True)
 check_data_parallel()
 check_other_groups()
+dist.barrier()  # the first rank serves the others' new groups, and must outlast them
 print("all checks passed")

@@ -20,14 +20,24 @@ HERE = Path(__file__).parent
         ),
         pytest.param(HERE / "rank_conformance.py", 2, "all checks passed", marks=pytest.mark.slow),
         (HERE / "rank_expert_parallel.py", 2, "all checks passed"),
-        pytest.param(
-            HERE / "rank_expert_parallel.py", 3, "all checks passed", marks=pytest.mark.slow
+        *(
+            pytest.param(
+                HERE / "rank_expert_parallel.py", ranks, "all checks passed", marks=pytest.mark.slow
+            )
+            for ranks in (3, 4)
         ),
         pytest.param(
             ROOT / "docs/examples/expert_parallel.py", 2, ": loss", marks=pytest.mark.slow
         ),
     ],
-    ids=["auto-parallel", "conformance", "expert-parallel", "expert-parallel-3", "example"],
+    ids=[
+        "auto-parallel",
+        "conformance",
+        "expert-parallel",
+        "expert-parallel-3",
+        "expert-parallel-4",
+        "example",
+    ],
 )
 def test_several_ranks(tmp_path, script, ranks, last_words):
     with socket.create_server(("127.0.0.1", 0)) as free:
