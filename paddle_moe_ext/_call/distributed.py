@@ -28,7 +28,10 @@ def run(variant: Variant, inputs: list[Any], attributes: list[Any]) -> list[Tens
     return outputs
 
 
-def _replicate(tensor: Tensor) -> Tensor:
+def replicated(tensor: Tensor) -> Tensor:
+    """Whole on every rank. A tensor that is not distributed, or is in a graph, stays as it is."""
+    if not (isinstance(tensor, Tensor) and tensor.is_dist()):
+        return tensor
     return dist.reshard(tensor, tensor.process_mesh, [dist.Replicate()] * tensor.process_mesh.ndim)
 
 
@@ -51,7 +54,7 @@ def _guard_backward(output: Tensor, sharded: bool) -> None:
             raise ValueError("the gradient of a distributed result must be a tensor, but is None")
         # A gradient that is placed unlike the output makes Paddle gather an empty tensor, which
         # crashes gloo. Of a replicated gradient, each rank just takes its share.
-        return dy if dy.placements == placements else _replicate(dy)
+        return dy if dy.placements == placements else replicated(dy)
 
     output.register_hook(hook)
 
@@ -60,12 +63,12 @@ def _run_replicated(
     variant: Variant, inputs: list[Any], attributes: list[Any], mesh: Any
 ) -> list[Tensor]:
     """On whole tensors, on every rank. Paddle's own way fails if a size depends on the data."""
-    api, replicated = dist.auto_parallel.api, [dist.Replicate()] * mesh.ndim
+    api, placements = dist.auto_parallel.api, [dist.Replicate()] * mesh.ndim
 
     def whole(tensor: Tensor) -> Tensor:
         if not tensor.is_dist():
             return tensor
-        return api.dtensor_to_local(_replicate(tensor), mesh, replicated)
+        return api.dtensor_to_local(replicated(tensor), mesh, placements)
 
     outputs = dygraph.run(variant, [each(value, whole) for value in inputs], attributes)
-    return [api.dtensor_from_local(output, mesh, replicated) for output in outputs]
+    return [api.dtensor_from_local(output, mesh, placements) for output in outputs]

@@ -7,6 +7,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from .._call import autocast, graph_op
+from .._call.distributed import replicated
 from .._library import PADDLE_3
 from ._router_tensors import (
     check_floats,
@@ -53,6 +54,7 @@ def moe_balance_loss(logits: Tensor, expert_id: Tensor, score: str = "softmax") 
         raise ValueError("logits must have shape [..., E] with a known E")
     if 0 in logits.shape or 0 in expert_id.shape:
         return _zero(logits, dtype)
+    logits, expert_id = replicated(logits), replicated(expert_id)
     with autocast.off():
         counts = count_slots(expert_id, experts).astype(dtype)
         live = (expert_id >= 0).any(-1)
@@ -85,10 +87,11 @@ def moe_z_loss(logits: Tensor, mask: Tensor | None = None) -> Tensor:
         check_mask(mask, logits)
     if 0 in logits.shape:
         return _zero(logits, dtype)
+    logits, mask = replicated(logits), replicated(mask)  # Paddle's sharding rules get this wrong
     with autocast.off():
-        live = (widened(logits, dtype) != -math.inf).any(-1)  # else the token has no score at all
-        live.stop_gradient = True  # or Paddle 2 builds a gradient of it
-        live = live if mask is None else live & mask
+        scored = widened(logits, dtype) != -math.inf
+        scored.stop_gradient = True  # or Paddle 2 builds a gradient of it
+        live = (scored if mask is None else scored & mask.unsqueeze(-1)).any(-1)
         totals = paddle.logsumexp(_live_rows(logits, live), axis=1, keepdim=True)
         return _mean_of_live(totals * totals, live).sum()
 
