@@ -162,12 +162,17 @@ def write_fp8(folder):
 
     random_model("qwen3_moe", hidden_size=256, moe_intermediate_size=128).save_pretrained(folder)
     config = transformers.FineGrainedFP8Config()
-    quantize = module.Fp8Quantize(SimpleNamespace(quantization_config=config)).convert
+    owner = SimpleNamespace(quantization_config=config)
     tensors = load_file(folder / "model.safetensors")
+    expanded = dict(tensors)
     for name in [name for name in tensors if ".experts." in name]:
-        tensors |= quantize({name: [tensors[name]]})
+        tensors |= module.Fp8Quantize(owner).convert({name: [tensors[name]]})
+        parts = {"weight$": [tensors[name]], "weight_scale_inv": [tensors[f"{name}_scale_inv"]]}
+        expanded |= module.Fp8Dequantize(owner).convert(parts, name)
+    # Given the FP8 folder itself, transformers 5.3 leaves the experts' scales out on a CPU.
+    rewrite(folder, in_float := folder.with_name("fp8-expanded"), expanded, None)
     rewrite(folder, folder, tensors, {"quant_method": "fp8", "weight_block_size": [128, 128]})
-    record(folder, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+    record(folder, in_float)
 
 
 def write_mxfp4(folder):

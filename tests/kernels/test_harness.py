@@ -20,7 +20,8 @@ native_build.build = lambda target: "false"
 def test_driver_that_crashes_at_start_fails_the_run(tmp_path):
     (tmp_path / "crashing_build.py").write_text(CRASHING_BUILD)
     test = "tests/kernels/test_row_kernels.py::test_unaligned_buffers[portable-float32]"
-    command = [sys.executable, "-m", "pytest", "-pcrashing_build", "-pno:cacheprovider", test]
+    command = [sys.executable, "-m", "pytest", "-pcrashing_build", "-pno:cacheprovider"]
+    command += ["--slow", test]
     search = os.pathsep.join(map(str, [tmp_path, ROOT / "tests", ROOT / "csrc"]))
     environment = os.environ | {"PYTHONPATH": search}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -20,7 +20,7 @@ CROSS_COMPILER = "aarch64-linux-gnu-g++"
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 SANITIZERS = {
-    "": [],
+    "": ["-Og"],  # a rehearsal of the GPU command, which spends its time compiling
     "sanitized": ["-Og", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
     "races": ["-Og", "-g1", "-fsanitize=thread"],
 }

@@ -136,11 +136,12 @@ void AddRows(const Slab& given, const float* x, int64_t x_stride, float* sums,
       }
     }
     MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      const Floats scale = LoadScales(slab, column + v * kLanes) * Unpacker<C>::kUnit;
+      const Floats scale = LoadScales(slab, column + v * kLanes);
       MOE_UNROLL for (int r = 0; r < kRows; ++r) {
         float* sum = sums + r * sums_stride + column + v * kLanes;
-        StoreVector<false>(reinterpret_cast<char*>(sum),
-                           MultiplyAdd(partial[r][v], scale, Load<Floats>(sum)));
+        StoreVector<false>(
+            reinterpret_cast<char*>(sum),
+            MultiplyAdd(partial[r][v] * Unpacker<C>::kUnit, scale, Load<Floats>(sum)));
       }
     }
   }
@@ -170,8 +171,7 @@ MOE_INLINE void ExpandColumns(const Slab& slab, int64_t column, int64_t count, T
                               int64_t stride, Prefetcher* prefetcher) {
   constexpr float kUnit = Unpacker<C>::kUnit;
   const int64_t other = column + kLanes;
-  const Pair<T> scales =
-      InStoreOrder<T>(LoadScales(slab, column) * kUnit, LoadScales(slab, other) * kUnit);
+  const Pair<T> scales = InStoreOrder<T>(LoadScales(slab, column), LoadScales(slab, other));
   const Pair<T> zeros = InStoreOrder<T>(LoadZeros(slab, column), LoadZeros(slab, other));
   const Unpacker<C> first{Words(zeros.v[0])}, second{Words(zeros.v[1])};
   for (int64_t i = 0; i < slab.word_rows; ++i) {
@@ -179,8 +179,8 @@ MOE_INLINE void ExpandColumns(const Slab& slab, int64_t column, int64_t count, T
     const uint32_t* row = slab.words + i * slab.stride;
     const Pair<T> words = InStoreOrder<T>(Load<Words>(row + column), Load<Words>(row + other));
     MOE_UNROLL for (int position = 0; position < C::kPerWord; ++position, out += stride) {
-      Pair<T>{{first.At(Words(words.v[0]), position) * scales.v[0],
-               second.At(Words(words.v[1]), position) * scales.v[1]}}
+      Pair<T>{{first.At(Words(words.v[0]), position) * kUnit * scales.v[0],
+               second.At(Words(words.v[1]), position) * kUnit * scales.v[1]}}
           .StoreSome(out, count);
     }
   }

@@ -37,9 +37,9 @@ void Transpose(const Panel& from, Rectangle used, Panel& to) {
   }
 }
 
-template <int kRows, int kVectors>
-MOE_INLINE void AddOuterProduct(const float* x, const float* weights,
-                                Floats (&sums)[kRows][kVectors]) {
+// Sums is Floats[kRows][kVectors], which GCC 8 cannot bind if it is spelt out.
+template <int kRows, int kVectors, class Sums>
+MOE_INLINE void AddOuterProduct(const float* x, const float* weights, Sums& sums) {
   Floats factors[kVectors];
   MOE_UNROLL for (int v = 0; v < kVectors; ++v) factors[v] = LoadFloats(weights + v * kLanes);
   MOE_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -61,7 +61,7 @@ void MultiplyInRegisters(const PanelProduct& p, int64_t row, int64_t column, int
   for (int64_t k = 0; k < depth;) {
     for (int64_t i = 0; i < lines_per_step && lines > 0; ++i, --lines) prefetcher.Fetch(1);
     for (const int64_t end = std::min(depth, k + kStep); k < end; ++k) {
-      AddOuterProduct(x + k, weights + k * kSide, sums);
+      AddOuterProduct<kRows, kVectors>(x + k, weights + k * kSide, sums);
     }
   }
   for (; lines > 0; --lines) prefetcher.Fetch(1);
