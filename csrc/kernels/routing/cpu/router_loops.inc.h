@@ -111,13 +111,26 @@ void RouteTokens(const RouterParams& p, int64_t begin, int64_t end) {
   }
 }
 
+// The sigmoid's gradient reads a few scattered logits, which no hardware prefetcher foresees.
+template <class T>
+MOE_INLINE void PrefetchChosenLogits(const RouterGradParams& p, int64_t token) {
+  const T* logits = static_cast<const T*>(p.in.logits.data) + token * p.in.experts;
+  for (int64_t j = 0; j < p.in.k; ++j) {
+    const int64_t expert = p.expert_id[token * p.in.k + j];
+    if (IsInside(expert, p.in.experts)) __builtin_prefetch(logits + expert);
+  }
+}
+
 template <class T>
 void RouteTokensGrad(const RouterGradParams& p, int64_t begin, int64_t end) {
   using S = Accumulator<T>;
   using P = Pair<T>;
+  constexpr int64_t kTokensAhead = 4;
   const int64_t experts = p.in.experts;
   TokenScores<T> scores(p.in);
   for (int64_t token = begin; token < end; ++token) {
+    if (p.in.sigmoid && token + kTokensAhead < end)
+      PrefetchChosenLogits<T>(p, token + kTokensAhead);
     T* dlogits = static_cast<T*>(p.dlogits) + token * experts;
     const S pull = Pull<S, OneThread>(p, token);
     if (ReachesAllLogits(p, token)) {
