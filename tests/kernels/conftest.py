@@ -5,13 +5,18 @@ import pytest
 from support.kernel_paths import CPU_PATHS, CUDA_PATHS, has_hardware, is_slow, start_driver
 
 
-def _params(paths):
-    paths = filter(has_hardware, paths)
-    return [pytest.param(path, marks=[pytest.mark.slow] * is_slow(path)) for path in paths]
+def _available(paths):
+    return list(filter(has_hardware, paths))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """ThreadSanitizer's shadow of a large tensor would not fit in memory."""
+    # Marked here and not in the fixtures, as a test may name its own paths.
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if any(is_slow(params.get(fixture)) for fixture in ("driver", "cpu", "cuda")):
+            item.add_marker("slow")
+    # ThreadSanitizer's shadow of a large tensor would not fit in memory.
     items[:] = [i for i in items if not ("cuda-races" in i.name and i.get_closest_marker("large"))]
 
 
@@ -39,16 +44,16 @@ def _lend(drivers, path):
         driver.call("FreeAll")
 
 
-@pytest.fixture(params=_params(CPU_PATHS + CUDA_PATHS))
+@pytest.fixture(params=_available(CPU_PATHS + CUDA_PATHS))
 def driver(request, drivers):
     yield from _lend(drivers, request.param)
 
 
-@pytest.fixture(params=_params(CPU_PATHS))
+@pytest.fixture(params=_available(CPU_PATHS))
 def cpu(request, drivers):
     yield from _lend(drivers, request.param)
 
 
-@pytest.fixture(params=_params(CUDA_PATHS))
+@pytest.fixture(params=_available(CUDA_PATHS))
 def cuda(request, drivers):
     yield from _lend(drivers, request.param)
