@@ -11,6 +11,10 @@ import paddle
 from support.tools import require
 
 EXPERTS, LAYERS = 16, 2
+BLOCKS = [f"model.layers.{layer}.mlp" for layer in range(LAYERS)]
+# Six tokens with two choices each leave at least four experts idle.
+TOKENS = [[3, 9, 27, 14], [21, 5, 8, 30]]
+assert EXPERTS > 6 * 2
 
 _COMMON = {
     "vocab_size": 32,
@@ -88,3 +92,26 @@ def make_model(name, **options):
     for parameter in model.parameters():  # the models' own initial values hide the experts
         parameter.set_value(paddle.randn(parameter.shape, parameter.dtype) * 0.5)
     return model
+
+
+def run(model):
+    tokens = paddle.to_tensor(TOKENS)
+    return model(input_ids=tokens[:, :-1], labels=tokens[:, 1:], return_dict=True)
+
+
+def adapt(block, **options):
+    """Gives the experts paddleformers' LoRA, with random factors. Returns the adapted layers."""
+    lora, options = load("peft.lora.lora_layers"), {"r": 2, "lora_alpha": 3, **options}
+    if isinstance(block.experts, paddle.nn.LayerList):
+        for expert in block.experts:
+            for name, old in list(expert.named_children()):
+                if isinstance(old, paddle.nn.Linear):
+                    new = lora.LoRALinear(*old.weight.shape, bias_attr=False, **options)
+                    new.weight.set_value(old.weight)
+                    setattr(expert, name, new)
+    else:
+        block.experts = lora.LoRAMoeExperts(block.experts, **options)
+    for name, parameter in block.named_parameters():
+        if "lora" in name:
+            parameter.set_value(paddle.randn(parameter.shape) * 0.5)
+    return [layer for layer in block.sublayers() if hasattr(layer, "merged")]
